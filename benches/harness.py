@@ -1,0 +1,48 @@
+"""Timing contenders side by side, and printing how they compare."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Work = Callable[[], int]
+"""Does some calls, and returns how many."""
+
+
+@dataclass
+class Row:
+    work: str
+    ours: float
+    unit: str
+    peer: str = ""
+    theirs: float | None = None
+    target: float | None = None
+    """The least ratio to the peer or, with no peer, the most that ours may be."""
+
+    def cells(self) -> list[str]:
+        ours = f"{self.ours:,.{0 if self.ours >= 20 else 1}f} {self.unit}"
+        if self.theirs is None:
+            met = self.target is None or self.ours <= self.target
+            peer, ratio, target = "", "", f"{self.target:g} {self.unit}" if self.target else ""
+        else:
+            times = self.theirs / self.ours
+            met = self.target is None or times >= self.target
+            peer = f"{self.peer}: {self.theirs:,.0f} {self.unit}"
+            ratio, target = f"{times:,.1f}x", f"{self.target:g}x" if self.target else ""
+        return [self.work, ours, peer, ratio, target + ("" if met else " (missed)")]
+
+
+def race(contenders: dict[str, Work], rounds: int = 15) -> dict[str, float]:
+    """The best nanoseconds a call for each. They take turns, so noise falls on all alike."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            gc.collect()
+            start = time.perf_counter_ns()
+            calls = work()
+            best[name] = min(best[name], (time.perf_counter_ns() - start) / calls)
+    return best
+
+
+def print_row(cells: list[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)

@@ -1,0 +1,25 @@
+"""Rate limiting for Python, with a Rust core."""
+
+from sluicegate._native import (
+    Decision,
+    FixedWindow,
+    LeakyBucket,
+    Limiter,
+    ManualClock,
+    SlidingWindowCounter,
+    SlidingWindowLog,
+    TokenBucket,
+    __version__,
+)
+
+__all__ = [
+    "Decision",
+    "FixedWindow",
+    "LeakyBucket",
+    "Limiter",
+    "ManualClock",
+    "SlidingWindowCounter",
+    "SlidingWindowLog",
+    "TokenBucket",
+    "__version__",
+]

@@ -1,0 +1,1 @@
+"""The part of a gate that knows no framework and does no I/O."""

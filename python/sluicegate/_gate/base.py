@@ -1,0 +1,255 @@
+"""What every framework's `Gate` has in common: its options, and declaring limits."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import traceback
+import types
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+
+from sluicegate import keys
+from sluicegate._gate import marks
+from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name, is_async
+from sluicegate._gate.plan import Plan, Site, Stage, Visit, check_same_rate
+from sluicegate._native import Decision, HttpOptions, ManualClock, Rate, Store
+
+if TYPE_CHECKING:
+    from sluicegate._native import _OnError, _Proxies
+
+App = TypeVar("App")
+
+
+class BaseGate(ABC, Generic[App]):
+    _callables_run_late: ClassVar[bool]
+    """Whether the app's callables may need the work of its hooks, such as `g.user`."""
+    _dispatch_method: ClassVar[str]
+    """The method through which every request to a class-based view passes."""
+
+    def __init__(
+        self,
+        app: App | None = None,
+        *,
+        default: str | OfRequest | None = None,
+        key: OfRequest | None = None,
+        store: str | None = None,
+        name: str | None = None,
+        trusted_proxies: _Proxies | None = None,
+        headers: Iterable[str] = ("ietf-6", "x"),
+        on_limit: Callable[[Any, Decision], Any] | None = None,
+        on_error: _OnError = "local",
+        clock: Callable[[], float] | None = None,
+        enabled: bool = True,
+    ) -> None:
+        if store is None and clock is None:
+            store = os.environ.get("SLUICEGATE_STORE", "").strip() or None
+        self._open_store = functools.partial(Store, store=store, clock=clock, on_error=on_error)
+        self._open_store()  # Bad options need not wait for an app.
+        self._ends_with_the_app = store is None and clock is None
+        self._really_waits = not isinstance(clock, ManualClock)
+        self._name = check_name(name)
+        self._options = HttpOptions(trusted_proxies, headers)
+        self._key = keys.client_address if key is None else key
+        check_callable("key", self._key, "request")
+        self._on_limit = on_limit
+        if on_limit is not None:
+            check_callable("on_limit", on_limit, "request", "decision")
+        self._default = None if default is None else Limit(self, default, self._key)
+        self._sites: weakref.WeakSet[Site] = weakref.WeakSet()
+        self._was_attached = False
+        self._declared: dict[str, tuple[Rate, object]] = {}
+        self.enabled = enabled
+        if app is not None:
+            self.init_app(app)
+
+    @property
+    def enabled(self) -> bool:
+        """While false, no limit of this gate counts or refuses anything."""
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, enabled: bool) -> None:
+        if enabled not in (True, False):
+            raise TypeError(f"enabled must be True or False, not {enabled!r}")
+        self._enabled = enabled
+        self._forget_plans()
+
+    def init_app(self, app: App) -> None:
+        """Attaches the gate to an app. Each app that it is attached to counts by itself."""
+        sites = self._sites_of(app)
+        if not any(site.gate is self for site in sites):
+            site = Site(self, self._open_store(), (self._name,) if self._name else ())
+            sites.append(site)
+            self._sites.add(site)
+            self._was_attached = True
+
+    def limit(
+        self,
+        rate: str | OfRequest | None,
+        *,
+        key: OfRequest | None = None,
+        cost: int | OfRequest = 1,
+        name: str | None = None,
+        algorithm: str | None = None,
+        methods: Iterable[str] | None = None,
+        skip: OfRequest | None = None,
+    ) -> Limit:
+        """A limit, to put on a view, a class-based view, a blueprint, a router or the app.
+
+        `rate`, `key`, `cost` and `skip` may be callables that take the request.
+        """
+        if callable(rate) and self._is_group(rate):
+            raise TypeError('give the rate first: gate.limit("100/minute")(target)')
+        limit = Limit(
+            self, rate, self._key if key is None else key, cost, name, algorithm, methods, skip
+        )
+        if name is not None and isinstance(limit.rate, Rate):
+            # A line that runs again is an app factory's, and may bring another app's rate.
+            caller = sys._getframe(1)
+            line = caller.f_code, caller.f_lasti
+            first_rate, first_line = self._declared.setdefault(name, (limit.rate, line))
+            if line == first_line:
+                self._declared[name] = limit.rate, line
+            else:
+                check_same_rate(name, limit.rate, first_rate)
+        return limit
+
+    def exempt(self, target: Target) -> Target:
+        """Lifts every limit that a view, a blueprint or a router would inherit."""
+        is_group = self._is_group(target)
+        if is_group:
+            self._watch_group(target, limited=False)
+        elif not callable(target):
+            raise TypeError(
+                f"exempt goes on a view or a group of them, not on {type(target).__name__}"
+            )
+        for layer in [target] if is_group else marks.layers(target):
+            marks.writable_marks_on(layer).exempt_from.append(self)
+        self._forget_plans()
+        return target
+
+    def _apply(self, limit: Limit, target: Target) -> Target:
+        if self._is_group(target):
+            self._watch_group(target, limited=True)
+            self._mark(limit, [target])
+            return target
+        if isinstance(target, type) and hasattr(target, self._dispatch_method):
+            dispatch = getattr(target, self._dispatch_method)
+            setattr(target, self._dispatch_method, self._wrap(limit, dispatch))
+            self._forget_plans()
+            return target
+        if isinstance(target, type) or not callable(target):
+            raise TypeError(f"a limit goes on a view or a group of them, not on {target!r}")
+        self._mark(limit, marks.layers(target))
+        return cast(Target, self._wrap(limit, target))
+
+    def _mark(self, limit: Limit, targets: list[Any]) -> None:
+        for target in targets:
+            limits = marks.writable_marks_on(target).limits
+            if limit not in limits and not inspect.ismethod(target):
+                limits.append(limit)
+                self._forget_plans()
+
+    def _wrap(self, limit: Limit, view: Callable[..., Any]) -> Callable[..., Any]:
+        """A wrapper that makes sure of its limit, wherever it is called from."""
+        where = (getattr(view, "__qualname__", ""), len(marks.enforced_by(view)))
+        current_visit, pending = self._current_visit, self._pending
+        enforce, enforce_sync = self._enforce, self._enforce_sync
+
+        async def limited_async(*args: Any, **kwargs: Any) -> Any:
+            if stage := pending(visit := current_visit(), limit, where):
+                await enforce(visit, stage)
+            return await view(*args, **kwargs)
+
+        def limited(*args: Any, **kwargs: Any) -> Any:
+            if stage := pending(visit := current_visit(), limit, where):
+                enforce_sync(visit, stage)
+            return view(*args, **kwargs)
+
+        template = cast(types.FunctionType, limited_async if is_async(view) else limited)
+        # Some frameworks resolve the view's string annotations in the wrapper's globals.
+        scope = getattr(inspect.unwrap(view), "__globals__", {})
+        wrapper = types.FunctionType(template.__code__, scope, closure=template.__closure__)
+        functools.update_wrapper(wrapper, view)
+        marks.writable_marks_on(wrapper).enforces = limit
+        return wrapper
+
+    def _pending(self, visit: Visit | None, limit: Limit, where: tuple[str, int]) -> Stage | None:
+        """What is left for a limit's wrapper to do."""
+        own: Plan | None = None
+        for plan in visit.plans if visit else ():
+            if limit in plan.covered:
+                return None
+            if plan.site.gate is self:
+                own = plan
+        if own is not None and self._enabled:
+            stage = own.in_wrapper.get(limit)
+            return stage or own.site.unforeseen(limit, (*own.place, *where), self._current_method())
+        if self._enabled and self._is_serving():
+            raise RuntimeError(not_attached(where[0] or "this view"))
+        return None
+
+    def _owns(self, limit: Limit) -> bool:
+        limit.gate._check_attached()
+        return limit.gate is self
+
+    def _check_attached(self) -> None:
+        if self._enabled and not self._was_attached:
+            raise RuntimeError(not_attached("a route"))
+
+    def _check_lasting(self, rate: Rate) -> Rate:
+        if self._ends_with_the_app and rate.outlasts_deploys:
+            raise ValueError(
+                f'the quota "{rate}" would be lost each time that the app restarts; give the Gate '
+                'a store that lasts, or store="memory://" if that loss is acceptable'
+            )
+        return rate
+
+    def _forget_plans(self) -> None:
+        for site in self._sites:
+            site.plans.clear()
+
+    @abstractmethod
+    def _sites_of(self, app: App) -> list[Site]:
+        """The list of the app's gates. The first call hooks into the app."""
+
+    @abstractmethod
+    def _is_group(self, target: object) -> bool: ...
+
+    @abstractmethod
+    def _watch_group(self, group: Any, limited: bool) -> None:
+        """Makes sure that marks on the group will be found, or that their absence is loud."""
+
+    @abstractmethod
+    def _current_visit(self) -> Any:
+        """The `Visit` of the request in progress, if a gate has seen it."""
+
+    @abstractmethod
+    def _current_method(self) -> str: ...
+
+    @abstractmethod
+    def _is_serving(self) -> bool:
+        """False if a view is being called as a plain function, outside any request."""
+
+    @abstractmethod
+    def _enforce(self, visit: Any, stage: Stage) -> Awaitable[None]:
+        """Charges the stage from inside a wrapper, and raises to refuse."""
+
+    @abstractmethod
+    def _enforce_sync(self, visit: Any, stage: Stage) -> None: ...
+
+
+def not_attached(what: str) -> str:
+    return (
+        f"{what} has a limit from a Gate that is not attached to this app; call gate.init_app(app)"
+    )
+
+
+def is_called_from(*modules: str) -> bool:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)

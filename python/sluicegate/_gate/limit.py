@@ -1,0 +1,135 @@
+"""One `gate.limit(...)`: its checked options, and what they ask of a request."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sluicegate._native import Budget, KeySource, Rate, check_cost
+
+if TYPE_CHECKING:
+    from sluicegate._gate.base import BaseGate
+
+Target = TypeVar("Target")
+OfRequest = Callable[[Any], Any]
+Term = tuple[Budget, Rate, object, object]
+
+PREFLIGHT = "CORS preflight"
+"""Stands in for the method of such a request."""
+
+_parse_rate = lru_cache(maxsize=4096)(Rate)
+
+
+class Limit:
+    """Call it on a view, a class-based view, a blueprint, a router or an app."""
+
+    def __init__(
+        self,
+        gate: BaseGate[Any],
+        rate: str | OfRequest | None,
+        key: OfRequest,
+        cost: int | OfRequest = 1,
+        name: str | None = None,
+        algorithm: str | None = None,
+        methods: Iterable[str] | None = None,
+        skip: OfRequest | None = None,
+    ) -> None:
+        self.gate = gate
+        self.name = check_name(name)
+        self.key = key
+        self.cost = cost
+        self.skip = skip
+        self.algorithm = algorithm
+        self.methods = None if methods is None else _method_names(methods)
+        self.rate: Rate | OfRequest | None
+        if callable(rate) or rate is None:
+            Rate("1/second", algorithm)  # A bad algorithm need not wait for a request.
+            self.rate = rate
+        else:
+            self.rate = gate._check_lasting(Rate(rate, algorithm))
+        if not callable(cost):
+            check_cost(cost)
+
+        callables: dict[str, object] = {"rate": self.rate, "cost": cost}
+        callables = {option: value for option, value in callables.items() if callable(value)}
+        if not isinstance(key, KeySource):
+            callables["key"] = key
+        if skip is not None:
+            callables["skip"] = skip
+        for option, function in callables.items():
+            check_callable(option, function, "request")
+        self.is_dynamic = bool(callables)
+        self.is_async = any(map(is_async, callables.values()))
+
+    def __call__(self, target: Target) -> Target:
+        return self.gate._apply(self, target)
+
+    def covers(self, method: str) -> bool:
+        if method == PREFLIGHT:
+            return self.methods is not None and "OPTIONS" in self.methods
+        return self.methods is None or method in self.methods
+
+    async def term(self, budget: Budget, request: object) -> Term | None:
+        """Asks the app's callables. It suspends only if one of them does."""
+        rate, key, cost = self.rate, self.key, self.cost
+        if self.skip is not None and await result_of(self.skip, request):
+            return None
+        if callable(rate):
+            text = await result_of(rate, request)
+            parse = _parse_rate if isinstance(text, str) else Rate
+            rate = None if text is None else self.gate._check_lasting(parse(text, self.algorithm))
+        if rate is None:
+            return None
+        if not isinstance(key, KeySource):
+            key = await result_of(key, request)
+        return budget, rate, key, await result_of(cost, request) if callable(cost) else cost
+
+
+def is_preflight(header: Callable[[str], str | None]) -> bool:
+    """Whether an OPTIONS request has the form that browsers give a preflight."""
+    has_body = header("transfer-encoding") or header("content-length") not in (None, "", "0")
+    return bool(header("access-control-request-method") and header("origin") and not has_body)
+
+
+async def result_of(function: Callable[..., Any], *args: object) -> Any:
+    result = function(*args)
+    return await result if hasattr(result, "__await__") else result
+
+
+def is_async(function: object) -> bool:
+    call = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+def check_name(name: str | None) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    if name == "":
+        raise ValueError("name must not be empty")
+    return name
+
+
+def check_callable(option: str, function: object, *parameters: str) -> None:
+    wanted = f"{option} must be a callable that takes ({', '.join(parameters)})"
+    if not callable(function):
+        hint = "; sluicegate.keys has some" if option == "key" else ""
+        raise TypeError(f"{wanted}, not {type(function).__name__}{hint}")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except ValueError:
+        pass  # Some built-in callables publish no signature.
+    except TypeError as error:
+        raise TypeError(f"{wanted}: {error}") from None
+
+
+def _method_names(methods: Iterable[str]) -> frozenset[str]:
+    given = [methods] if isinstance(methods, str) else list(methods)
+    if not all(isinstance(method, str) for method in given):
+        raise TypeError(f'methods must be strings, such as ["POST"], not {methods!r}')
+    names = {method.strip().upper() for method in given}
+    if not names or not all(re.fullmatch("[A-Z][A-Z_-]*", name) for name in names):
+        raise ValueError(f'methods must be HTTP methods, such as ["GET", "POST"], not {methods!r}')
+    return frozenset(names | {"HEAD"} if "GET" in names else names)

@@ -1,0 +1,205 @@
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import timedelta
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
+from uuid import UUID
+
+from typing_extensions import Self, Unpack, disjoint_base
+
+from sluicegate._aio import AsyncLimiter
+
+__all__ = [
+    "Budget",
+    "Decision",
+    "FixedWindow",
+    "HttpOptions",
+    "KeySource",
+    "LeakyBucket",
+    "Limiter",
+    "ManualClock",
+    "Rate",
+    "SlidingWindowCounter",
+    "SlidingWindowLog",
+    "Store",
+    "Ticket",
+    "TokenBucket",
+    "__version__",
+    "check_cost",
+]
+__version__: str
+
+_Key: TypeAlias = str | bytes | int | UUID | IPv4Address | IPv6Address | tuple[_Key, ...]
+_OnError: TypeAlias = Literal["local", "allow", "deny", "raise"]
+_Network: TypeAlias = str | IPv4Network | IPv6Network | IPv4Address | IPv6Address
+_Proxies: TypeAlias = int | _Network | Iterable[_Network]
+
+@type_check_only
+class _Options(TypedDict, total=False):
+    store: str | None
+    name: str | None
+    clock: Callable[[], float] | None
+    release_gil: bool
+    max_memory: int | None
+    on_error: _OnError
+
+@final
+class ManualClock:
+    """A clock that moves only when it is told to."""
+
+    def __new__(cls, start: float = 0.0) -> Self: ...
+    def advance(self, seconds: float | timedelta) -> None:
+        """Moves the clock on, or back if `seconds` is negative."""
+    def __call__(self) -> float: ...
+
+@final
+class Decision:
+    """Whether a request fits, and what is left. True when allowed."""
+
+    @property
+    def allowed(self) -> bool: ...
+    @property
+    def limit(self) -> int:
+        """The most tokens that `rule` admits at once."""
+    @property
+    def remaining(self) -> int:
+        """The tokens left under `rule`."""
+    @property
+    def retry_after(self) -> float:
+        """Seconds until the same request would pass: 0.0 if it did, and inf if it never can."""
+    @property
+    def reset_after(self) -> float:
+        """Seconds until `rule` has its whole limit back."""
+    @property
+    def rule(self) -> str:
+        """The rule that refused for longest, or else the one with least left."""
+    def __bool__(self) -> bool: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@disjoint_base
+class Limiter:
+    """Limits each key to a rate, such as "100/minute" or "10/second; 10k/month"."""
+
+    def __new__(
+        cls, rate: str, *, algorithm: str | None = None, **options: Unpack[_Options]
+    ) -> Self: ...
+    def consume(
+        self, tokens: float = 1, key: _Key | None = None, *, tokens_to_consume: float = 1
+    ) -> bool:
+        """Spends the tokens if they fit, and says whether they did."""
+    def allow(self, key: _Key | None = None) -> bool:
+        """Spends one token for this key if it fits, and says whether it did."""
+    def is_allowed(self, key: _Key | None = None) -> bool:
+        """The same as `allow`."""
+    def consume_many(self, keys: Iterable[_Key | None], tokens: float = 1) -> list[bool]:
+        """`consume` for each key in turn. If any key is invalid, nothing is spent."""
+    def decide(self, tokens: float = 1, key: _Key | None = None) -> Decision:
+        """`consume`, with the details."""
+    def peek(self, tokens: float = 1, key: _Key | None = None) -> Decision:
+        """Says whether the tokens would fit, and what is there now. Spends nothing."""
+    def reset(self, key: _Key | None = None) -> None:
+        """Forgets this key's usage."""
+    @property
+    def aio(self) -> AsyncLimiter:
+        """The same methods as coroutines."""
+
+class TokenBucket(Limiter):
+    """Holds `capacity` tokens, starts full, and gets `refill_rate` back each second."""
+
+    def __new__(
+        cls,
+        capacity: int | None = None,
+        refill_rate: float | None = None,
+        *,
+        bucket_size: int | None = None,
+        fill_rate: float | None = None,
+        **options: Unpack[_Options],
+    ) -> Self: ...
+
+class LeakyBucket(Limiter):
+    """Holds `capacity` requests, starts empty, and lets `leak_rate` out each second."""
+
+    def __new__(cls, capacity: int, leak_rate: float, **options: Unpack[_Options]) -> Self: ...
+
+class FixedWindow(Limiter):
+    """Admits `max_requests` in each window. Windows are aligned to the Unix epoch."""
+
+    def __new__(
+        cls, window_size: float | timedelta, max_requests: int, **options: Unpack[_Options]
+    ) -> Self: ...
+
+class SlidingWindowCounter(Limiter):
+    """A sliding window in about 60 counters, or an estimate from two if `weighted`."""
+
+    def __new__(
+        cls,
+        window_size: float | timedelta,
+        max_requests: int,
+        *,
+        weighted: bool = False,
+        **options: Unpack[_Options],
+    ) -> Self: ...
+
+class SlidingWindowLog(Limiter):
+    """Admits at most `max_requests` in any span of `window_size`."""
+
+    def __new__(
+        cls, window_size: float | timedelta, max_requests: int, **options: Unpack[_Options]
+    ) -> Self: ...
+
+@final
+class KeySource:
+    """A key that a gate can read by itself, as early as it likes."""
+
+    @staticmethod
+    def client_address() -> KeySource: ...
+    @staticmethod
+    def everyone() -> KeySource: ...
+    @staticmethod
+    def header(name: str) -> KeySource: ...
+    def __call__(self, request: Any) -> _Key: ...
+
+# The rest serves the gates, and is not public.
+
+@final
+class Store:
+    def __new__(cls, **options: Unpack[_Options]) -> Self: ...
+
+@final
+class Rate:
+    def __new__(cls, rate: str, algorithm: str | None = None) -> Self: ...
+    @property
+    def outlasts_deploys(self) -> bool: ...
+    def __eq__(self, other: object, /) -> bool: ...
+
+@final
+class HttpOptions:
+    def __new__(cls, trusted_proxies: _Proxies | None, headers: Iterable[str]) -> Self: ...
+
+@final
+class Budget:
+    def __new__(
+        cls, store: Store, options: HttpOptions, identity: _Key, name: str | None
+    ) -> Self: ...
+
+@disjoint_base
+class Ticket:
+    def __new__(cls, asgi: bool) -> Self: ...
+    def charge(
+        self, request: Mapping[str, Any], terms: list[tuple[Budget, Rate, object, object]]
+    ) -> float | None: ...
+    def refund(self) -> None: ...
+    @property
+    def decision(self) -> Decision: ...
+    @property
+    def retry_after(self) -> int | None: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def problem(self) -> bytes: ...
+    def start_response(
+        self, start_response: Any, status: str, headers: Any, exc_info: Any = None
+    ) -> Any: ...
+    def send(self, send: Any, message: Mapping[str, Any]) -> Awaitable[None]: ...
+
+def check_cost(cost: object) -> None: ...

@@ -1,0 +1,177 @@
+"""Rate limits for Flask."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import takewhile
+from typing import Any, cast
+
+import flask
+from flask import Blueprint, Flask, Request
+from werkzeug.exceptions import TooManyRequests
+
+from sluicegate._gate import marks
+from sluicegate._gate.base import BaseGate, is_called_from
+from sluicegate._gate.limit import PREFLIGHT, is_preflight
+from sluicegate._gate.plan import Route, Site, Stage, Visit
+
+__all__ = ["Gate"]
+
+_current_request: Callable[[], Request] = cast(Any, flask.request)._get_current_object
+
+
+class Gate(BaseGate[Flask]):
+    """Limits for a Flask app's views and blueprints, and for the app as a whole."""
+
+    _callables_run_late = True
+    _dispatch_method = "dispatch_request"
+
+    def _sites_of(self, app: Flask) -> list[Site]:
+        if not isinstance(app, Flask):
+            raise TypeError(f"this Gate needs a Flask app, not {type(app).__name__}")
+        if "sluicegate" not in app.extensions:
+            app.extensions["sluicegate"] = []
+            _hook_into(app, app.extensions["sluicegate"])
+        return cast(list[Site], app.extensions["sluicegate"])
+
+    def _is_group(self, target: object) -> bool:
+        return isinstance(target, (Flask, Blueprint))
+
+    def _watch_group(self, group: Flask | Blueprint, limited: bool) -> None:
+        if limited and isinstance(group, Flask):
+            self.init_app(group)
+        elif limited and isinstance(group, Blueprint) and not self._was_attached:
+            # Not `record`, which refuses a blueprint that is already registered.
+            group.deferred_functions.append(self._check_on_each_request)
+
+    def _check_on_each_request(self, state: Any) -> None:
+        if not self._was_attached:
+            name = f"{state.name_prefix}.{state.name}".lstrip(".")
+            state.app.before_request_funcs.setdefault(name, []).append(self._check_attached)
+
+    def _current_visit(self) -> Visit | None:
+        try:
+            return _current_request().environ.get("sluicegate")
+        except RuntimeError:
+            return None
+
+    def _current_method(self) -> str:
+        return _method(_current_request())
+
+    def _is_serving(self) -> bool:
+        # A `test_request_context` has a request too, but no dispatch that a gate could join.
+        return flask.has_request_context() and is_called_from("flask.app")
+
+    async def _enforce(self, visit: Visit, stage: Stage) -> None:
+        request = _current_request()
+        try:
+            terms = await stage.terms(request)
+        except BaseException:
+            visit.refund()
+            raise
+        if (delay := visit.charge(request.environ, terms)) != 0:
+            self._hold_or_refuse(visit, delay)
+
+    def _enforce_sync(self, visit: Visit, stage: Stage) -> None:
+        if stage.is_async:
+            flask.current_app.ensure_sync(self._enforce)(visit, stage)
+            return
+        for _ in self._enforce(visit, stage).__await__():
+            visit.refund()
+            raise TypeError("on Flask, a limit's callable that awaits must be an `async def`")
+
+    def _hold_or_refuse(self, visit: Visit, delay: float | None) -> None:
+        if delay is None:
+            # Raised, so that no decorator on the way out takes it for the view's result.
+            flask.abort(flask.make_response(self._refusal(visit)))
+        if self._really_waits:
+            time.sleep(delay)
+
+    def _refusal(self, visit: Visit) -> Any:
+        app, request = flask.current_app, _current_request()
+        if self._on_limit is not None:
+            response = app.ensure_sync(self._on_limit)(request, visit.decision)
+            if response is not None:
+                return response
+        handlers = app.error_handler_spec
+        if any(handlers.get(name, {}).get(429) for name in (None, *request.blueprints)):
+            return app.handle_http_exception(TooManyRequests(visit.detail, None, visit.retry_after))
+        return app.response_class(visit.problem, 429, content_type="application/problem+json")
+
+
+def _hook_into(app: Flask, sites: list[Site]) -> None:
+    """Wraps three of the app's methods, since its own hooks cost more than a whole decision."""
+    wsgi_app = app.wsgi_app
+    preprocess_request: Callable[..., Any] = app.preprocess_request
+    dispatch_request: Callable[..., Any] = app.dispatch_request
+    any_late = False
+
+    def with_headers(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        visit = environ["sluicegate"] = Visit(False)
+        visit.plans = ()
+        return wsgi_app(environ, partial(visit.start_response, start_response))
+
+    def before_hooks(*args: Any) -> Any:
+        nonlocal any_late
+        request = _current_request()
+        environ, method = request.environ, request.method
+        if method == "OPTIONS":
+            method = _method(request)
+        visit = environ.get("sluicegate") or environ.setdefault("sluicegate", Visit(False))
+        visit.plans = ()
+        for site in sites:
+            plan = site.plans.get((id(request.url_rule), method))
+            if plan is None:
+                plan = site.plan(id(request.url_rule), method, _route(app, request))
+            visit.plans += (plan,)
+            if plan.late:
+                any_late = True
+            if plan.early and (delay := visit.charge(environ, plan.early.fixed)) != 0:
+                gate = cast(Gate, site.gate)
+                if delay is None:
+                    return gate._refusal(visit)
+                gate._hold_or_refuse(visit, delay)
+        return preprocess_request(*args)
+
+    def before_view(*args: Any) -> Any:
+        if any_late and (visit := _current_request().environ.get("sluicegate")):
+            for plan in visit.plans:
+                if plan.late:
+                    plan.site.gate._enforce_sync(visit, plan.late)
+        return dispatch_request(*args)
+
+    vars(app).update(
+        wsgi_app=with_headers, preprocess_request=before_hooks, dispatch_request=before_view
+    )
+
+
+def _method(request: Request) -> str:
+    is_free = request.method == "OPTIONS" and is_preflight(request.headers.get)
+    return PREFLIGHT if is_free else request.method
+
+
+def _route(app: Flask, request: Request) -> Route:
+    groups: list[tuple[str, object]] = [("", app)]
+    for name in reversed(request.blueprints):
+        if blueprint := app.blueprints.get(name):
+            first_name = next(name for name, other in app.blueprints.items() if other is blueprint)
+            groups.append((first_name, blueprint))
+    rule = request.url_rule
+    if rule is None:
+        return Route(groups)
+    view = app.view_functions.get(rule.endpoint)
+    earlier = takewhile(lambda endpoint: endpoint != rule.endpoint, app.view_functions)
+    return Route(
+        groups,
+        path=(rule.host or rule.subdomain or "") + rule.rule,
+        methods=rule.methods or (),
+        view=view,
+        view_class=next(
+            filter(None, (getattr(layer, "view_class", None) for layer in marks.layers(view))), None
+        ),
+        earlier_views=(app.view_functions[endpoint] for endpoint in earlier),
+        reaches_view=request.method != "OPTIONS"
+        or not getattr(rule, "provide_automatic_options", False),
+    )

@@ -1,0 +1,235 @@
+//! Each algorithm against a naive model that remembers every charge.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::clock::SECOND;
+use crate::rate;
+use crate::rule::DAY;
+
+/// One key under one rule, held as a store would hold it.
+#[derive(Clone)]
+struct Subject {
+    rule: Rule,
+    state: Vec<u64>,
+}
+
+impl Subject {
+    fn new(rate: &str, kind: Kind) -> Subject {
+        let rule = rate::parse(rate, kind).unwrap().remove(0);
+        Subject { state: vec![0; fresh_words(&rule)], rule }
+    }
+
+    fn apply(&mut self, now: Micros, op: Op, tokens: u64) -> Outcome {
+        let step = step(&self.rule, &mut self.state, now, op, tokens, true).unwrap();
+        assert!(step.keep_for.is_none_or(|keep_for| keep_for >= step.outcome.reset_after));
+        if step.cramped {
+            self.state = repack(&self.rule, &mut self.state, now).unwrap();
+        }
+        step.outcome
+    }
+
+    fn peek(&self, now: Micros, tokens: u64) -> Outcome {
+        self.clone().apply(now, Op::Peek, tokens)
+    }
+}
+
+/// The tokens that count at `now`, straight from each algorithm's definition.
+fn model(rule: &Rule, charges: &[(Micros, u64)], now: Micros) -> u64 {
+    let sum = |from: Micros, to: Micros| -> u64 {
+        charges.iter().filter(|(at, _)| (from..to).contains(at)).map(|(_, tokens)| tokens).sum()
+    };
+    let start = now.div_euclid(rule.span) * rule.span;
+    match rule.kind {
+        Kind::SlidingLog | Kind::SlidingCounter => sum(now - rule.span + 1, NEVER),
+        Kind::FixedWindow | Kind::Calendar => sum(start, NEVER),
+        Kind::WeightedCounter => {
+            let faded = wide(sum(start - rule.span, start)) * (start + rule.span - now) as u128;
+            sum(start, NEVER) + faded.div_ceil(rule.span as u128) as u64
+        }
+        Kind::TokenBucket | Kind::LeakyBucket => {
+            let (mut level, mut last) = (0u128, charges.first().map_or(now, |(at, _)| *at));
+            for &(at, tokens) in charges.iter().chain(&[(now, 0)]) {
+                level = level.saturating_sub((at - last) as u128 * wide(rule.refill.tokens));
+                level += wide(tokens) * wide(rule.refill.period);
+                last = at;
+            }
+            level.div_ceil(wide(rule.refill.period)) as u64
+        }
+        Kind::CalendarMonths => unreachable!("months are checked against known dates"),
+    }
+}
+
+const KINDS: [Kind; 6] = [
+    Kind::SlidingLog,
+    Kind::SlidingCounter,
+    Kind::WeightedCounter,
+    Kind::FixedWindow,
+    Kind::TokenBucket,
+    Kind::LeakyBucket,
+];
+const RATES: [&str; 8] = [
+    "1/second",
+    "7/minute",
+    "50/3ms",
+    "1000000000000000/3650 days",
+    "100/minute burst 7",
+    "1.5/second",
+    "20/calendar day",
+    "0/second",
+];
+
+fn subjects() -> impl Iterator<Item = (Subject, Rng)> {
+    let all = KINDS.iter().flat_map(|kind| RATES.map(|rate| Subject::new(rate, *kind)));
+    all.zip(0..).map(|(subject, seed)| (subject, Rng::with_seed(seed)))
+}
+
+fn random_gap(random: &mut Rng, span: Micros) -> Micros {
+    match random.u8(..20) {
+        0 => span,
+        1 => random.i64(0..3 * span),
+        2..8 => 0,
+        8 => 1,
+        _ => random.i64(0..span / 8),
+    }
+}
+
+#[test]
+fn decisions_match_the_model_and_waits_are_exact() {
+    for (mut subject, mut random) in subjects() {
+        let rule = subject.rule.clone();
+        let mut now = random.i64(-DAY..DAY);
+        let mut charges = Vec::new();
+        for _ in 0..600 {
+            now += random_gap(&mut random, rule.span);
+            let tokens =
+                random.choice([0, 1, 1, rule.limit / 3, rule.limit, rule.limit + 1]).unwrap();
+            let fits = rule.limit > 0 && model(&rule, &charges, now) + tokens <= rule.limit;
+            let outcome = subject.apply(now, Op::Take, tokens);
+            if fits {
+                charges.push((now, tokens));
+            }
+            let used_after = |wait| model(&rule, &charges, now + wait);
+            assert_eq!(outcome.fits, fits, "{rule:?}");
+            assert_eq!(outcome.remaining, rule.limit - used_after(0), "{rule:?}");
+            assert_eq!(used_after(outcome.reset_after), 0, "{rule:?}");
+            assert!(outcome.reset_after == 0 || used_after(outcome.reset_after - 1) > 0);
+            if fits {
+                assert_eq!(outcome.retry_after, 0);
+            } else if tokens > rule.limit || rule.limit == 0 {
+                assert_eq!(outcome.retry_after, NEVER);
+            } else {
+                assert!(used_after(outcome.retry_after) + tokens <= rule.limit, "{rule:?}");
+                assert!(used_after(outcome.retry_after - 1) + tokens > rule.limit, "{rule:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_refund_never_frees_more_than_if_the_charge_had_not_been_made() {
+    for (mut subject, mut random) in subjects() {
+        let rule = subject.rule.clone();
+        let (mut now, mut charges) = (0, Vec::new());
+        let mut open = Vec::new();
+        for _ in 0..600 {
+            now += random_gap(&mut random, rule.span);
+            let tokens = random.u64(1..=rule.limit / 3 + 1);
+            let outcome = subject.apply(now, Op::Take, tokens);
+            if outcome.fits {
+                open.push((charges.len(), outcome.receipt));
+                charges.push((now, tokens));
+            }
+            if open.len() > random.usize(..4) {
+                let (charge, receipt) = open.swap_remove(random.usize(..open.len()));
+                subject.apply(now, Op::Refund(receipt), std::mem::take(&mut charges[charge].1));
+            }
+            let (left, ideal) =
+                (subject.peek(now, 0).remaining, rule.limit - model(&rule, &charges, now));
+            assert!(left == ideal || (rule.kind.is_bucket() && left < ideal), "{rule:?}");
+        }
+    }
+}
+
+#[test]
+fn a_prompt_refund_undoes_the_charge() {
+    for (mut subject, mut random) in subjects() {
+        let mut now = 0;
+        for _ in 0..300 {
+            now += random_gap(&mut random, subject.rule.span);
+            subject.apply(now, Op::Take, random.u64(..=1));
+            let before = subject.peek(now, 1);
+            let outcome = subject.apply(now, Op::Take, 1);
+            if outcome.fits {
+                subject.apply(now, Op::Refund(outcome.receipt), 1);
+            }
+            let after = Outcome { receipt: before.receipt, ..subject.peek(now, 1) };
+            assert_eq!(after, before, "{:?}", subject.rule);
+        }
+    }
+}
+
+#[test]
+fn a_merged_log_never_over_admits_and_is_at_most_one_slice_late() {
+    for (kind, slices) in [(Kind::SlidingLog, 1000), (Kind::SlidingCounter, 60)] {
+        let mut subject = Subject::new("5000/minute", kind);
+        let span = subject.rule.span;
+        let mut random = Rng::with_seed(7);
+        let (mut now, mut admitted) = (0, Vec::new());
+        for _ in 0..60_000 {
+            now += random.i64(0..20_000);
+            let outcome = subject.apply(now, Op::Take, 1);
+            admitted.extend(outcome.fits.then_some(now));
+            let newer_than =
+                |time| (admitted.len() - admitted.partition_point(|at| *at <= time)) as u64;
+            let used = 5000 - outcome.remaining;
+            assert!(
+                newer_than(now - span) <= used && used <= newer_than(now - span - span / slices)
+            );
+            assert!(subject.state.len() < 4 * slices as usize);
+        }
+    }
+}
+
+#[test]
+fn a_step_back_neither_frees_nor_locks_out() {
+    for (mut subject, _) in subjects().filter(|(subject, _)| subject.rule.limit > 0) {
+        let (limit, span) = (subject.rule.limit, subject.rule.span);
+        subject.apply(100 * span + 5, Op::Take, limit / 2);
+        subject.apply(100 * span + 9, Op::Take, limit - limit / 2);
+        let refusal = subject.apply(40 * span + 9, Op::Take, limit);
+        assert!(!refusal.fits && refusal.retry_after <= 2 * span, "{:?}", subject.rule);
+        assert!(subject.apply(40 * span + 9 + refusal.retry_after, Op::Take, limit).fits);
+    }
+}
+
+#[test]
+fn calendar_windows_follow_utc() {
+    let window =
+        |rate, now| window_bounds(&Subject::new(rate, Kind::SlidingLog).rule, now * SECOND);
+    let seconds = |start: i64, end: i64| Some((start * SECOND, end * SECOND));
+    let leap_day_2024 = 1_709_208_000;
+    assert_eq!(window("1/month", leap_day_2024), seconds(1_706_745_600, 1_709_251_200));
+    assert_eq!(window("1/3 months", leap_day_2024), seconds(1_704_067_200, 1_711_929_600));
+    assert_eq!(window("1/year", leap_day_2024), seconds(1_704_067_200, 1_735_689_600));
+    assert_eq!(window("1/calendar week", leap_day_2024), seconds(1_708_905_600, 1_709_510_400));
+    assert_eq!(window("1/month", -1), seconds(-31 * 86_400, 0));
+}
+
+#[test]
+fn no_stored_content_panics() {
+    let mut read = 0;
+    for (subject, mut random) in subjects() {
+        for _ in 0..3000 {
+            let mut word = || random.u64(..) >> random.choice([0, 0, 4, 30, 61, 63]).unwrap();
+            let mut state: Vec<u64> = (0..word() % 16).map(|_| word()).collect();
+            let now = (word() >> 12) as Micros;
+            let receipt = Receipt { at: now - 1, mark: [3, 0, 0] };
+            for op in [Op::Peek, Op::Take, Op::Refund(receipt)] {
+                read += step(&subject.rule, &mut state, now, op, 1, true).iter().count();
+            }
+            repack(&subject.rule, &mut state, now);
+        }
+    }
+    assert!(read > 100_000);
+}

@@ -1,0 +1,148 @@
+//! Time, in whole microseconds since the Unix epoch.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// An instant or a duration.
+pub type Micros = i64;
+
+pub const SECOND: Micros = 1_000_000;
+/// The wait of a request that can never fit.
+pub const NEVER: Micros = Micros::MAX;
+
+/// Where a store takes its time from.
+#[derive(Clone)]
+pub enum Clock {
+    /// The store's own, which no step of the system clock moves.
+    Steady,
+    /// The caller's, which may jump either way.
+    Given(Arc<GivenTime>),
+}
+
+impl Clock {
+    /// The date, which only calendar quotas and HTTP fields follow.
+    pub fn wall(&self) -> Micros {
+        match self {
+            Clock::Steady => system_time(),
+            Clock::Given(time) => time.now(),
+        }
+    }
+}
+
+/// A time that the caller moves. It counts nanoseconds, so that three thirds make a second.
+#[derive(Default)]
+pub struct GivenTime(AtomicI64);
+
+impl GivenTime {
+    #[inline]
+    pub fn now(&self) -> Micros {
+        self.0.load(Relaxed).saturating_add(500).div_euclid(1000)
+    }
+
+    /// Returns false, and stays put, if that would leave the years 1678 to 2262.
+    pub fn advance(&self, nanos: i64) -> bool {
+        self.0.fetch_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
+    }
+
+    /// Follows another clock. A reading that lost a race with a later one is not a step back.
+    pub fn follow<E>(&self, read_nanos: impl FnOnce() -> Result<i64, E>) -> Result<(), E> {
+        let before = self.0.load(Relaxed);
+        let reading = read_nanos()?;
+        if reading < before {
+            self.0.store(reading, Relaxed);
+        } else {
+            self.0.fetch_max(reading, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+pub fn system_time() -> Micros {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as Micros)
+}
+
+/// What to add to [`uptime`] to get Unix time, as the system clock stands now.
+pub fn boot_time() -> Micros {
+    system_time() - uptime()
+}
+
+/// Time since boot: the same in every process, and counting through suspend.
+#[cfg(unix)]
+#[inline]
+pub fn uptime() -> Micros {
+    #[cfg(target_os = "linux")]
+    const CLOCK: libc::clockid_t = libc::CLOCK_BOOTTIME;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC;
+
+    // SAFETY: a timespec is plain integers, for which zero is valid, and the call only writes
+    // to the one that it is given.
+    let time = unsafe {
+        let mut time: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(CLOCK, &mut time);
+        time
+    };
+    time.tv_sec as Micros * SECOND + (time.tv_nsec as u32 / 1000) as Micros
+}
+
+#[cfg(windows)]
+#[inline]
+pub fn uptime() -> Micros {
+    let mut tenths = 0;
+    // SAFETY: the call only writes to the integer that it is given.
+    unsafe {
+        windows_sys::Win32::System::WindowsProgramming::QueryInterruptTimePrecise(&mut tenths)
+    };
+    (tenths / 10) as Micros
+}
+
+/// [`uptime`], at most about a microsecond old, and never going back within this process.
+///
+/// The cycle counter only tells whether the last reading is still fresh, so there is nothing to
+/// calibrate and no drift.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn recent_uptime() -> Micros {
+    use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Release};
+
+    const FRESH_CYCLES: u64 = 2048;
+    static READ_AT: AtomicU64 = AtomicU64::new(0);
+    static READING: AtomicI64 = AtomicI64::new(0);
+
+    // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
+    let cycles = unsafe { std::arch::x86_64::_rdtsc() };
+    if cycles.wrapping_sub(READ_AT.load(Acquire)) >= FRESH_CYCLES {
+        READING.fetch_max(uptime(), Relaxed);
+        READ_AT.store(cycles, Release);
+    }
+    READING.load(Relaxed)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub use uptime as recent_uptime;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_reading_is_not_a_step_back() {
+        let time = GivenTime::default();
+        let overtaken = || time.follow(|| Ok::<_, ()>(9_000)).map(|()| 5_000);
+        time.follow(overtaken).unwrap();
+        assert_eq!(time.now(), 9);
+        time.follow(|| Ok::<_, ()>(2_000)).unwrap();
+        assert_eq!(time.now(), 2);
+    }
+
+    #[test]
+    fn recent_uptime_never_leads_the_kernel_or_goes_back() {
+        let mut last = 0;
+        for _ in 0..100_000 {
+            let recent = recent_uptime();
+            assert!(last <= recent && recent <= uptime());
+            last = recent;
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The HTTP side of a gate: who the client is, and what a response says about its limits.
+
+pub mod address;
+pub mod fields;
+pub mod problem;
+
+use crate::clock::{Micros, NEVER, SECOND};
+use crate::decision::Outcome;
+use crate::rule::Rule;
+
+/// What one rule of one limit said about a request.
+#[derive(Clone, Copy)]
+pub struct Layer<'a> {
+    /// The limit's name, if it was given one.
+    pub name: Option<&'a str>,
+    /// Whether the limit has other rules too.
+    pub has_siblings: bool,
+    pub rule: &'a Rule,
+    pub outcome: &'a Outcome,
+}
+
+impl Layer<'_> {
+    /// Seconds for `Retry-After`, if waiting would help.
+    pub fn retry_after(&self) -> Option<u64> {
+        (!self.outcome.fits && self.outcome.retry_after != NEVER)
+            .then(|| whole_seconds(self.outcome.retry_after))
+    }
+
+    /// On a refusal every field points at the same moment as `Retry-After`.
+    fn reset_after(&self) -> Micros {
+        self.retry_after().map_or(self.outcome.reset_after, |_| self.outcome.retry_after)
+    }
+}
+
+/// The layer that speaks for them all.
+pub fn decisive<'a>(layers: &[Layer<'a>]) -> Option<Layer<'a>> {
+    layers.iter().min_by_key(|layer| layer.outcome.slack()).copied()
+}
+
+/// Rounds up, so that a client that waits this long has waited long enough.
+fn whole_seconds(time: Micros) -> u64 {
+    (time.max(0) as u64).div_ceil(SECOND as u64)
+}

@@ -1,0 +1,13 @@
+//! The core of sluicegate. `docs/architecture.md` follows one request through it.
+
+pub mod algorithm;
+pub mod clock;
+pub mod decision;
+pub mod http;
+pub mod key;
+pub mod rate;
+pub mod rule;
+pub mod store;
+
+#[cfg(feature = "python")]
+mod python;

@@ -1,0 +1,97 @@
+//! `Decision`.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use super::clock::to_seconds;
+use crate::clock::Micros;
+use crate::decision::Outcome;
+use crate::rule::Rule;
+
+/// Whether a request fits, and what is left. True when allowed.
+#[pyclass(frozen, eq, hash, module = "sluicegate")]
+pub struct Decision {
+    /// Whether the request fits.
+    #[pyo3(get)]
+    allowed: bool,
+    /// The tokens left under `rule`.
+    #[pyo3(get)]
+    remaining: u64,
+    retry_after: Micros,
+    reset_after: Micros,
+    rules: Arc<[Rule]>,
+    nth: usize,
+}
+
+impl Decision {
+    /// The word of whichever of `rules` refused for longest, or else has least left.
+    pub fn new(rules: &Arc<[Rule]>, outcomes: &[Outcome]) -> Decision {
+        let decisive =
+            outcomes.iter().copied().enumerate().min_by_key(|(_, outcome)| outcome.slack());
+        let (nth, Outcome { fits, remaining, retry_after, reset_after, .. }) =
+            decisive.unwrap_or_default();
+        Decision { allowed: fits, remaining, retry_after, reset_after, rules: rules.clone(), nth }
+    }
+
+    fn parts(&self) -> (bool, u64, Micros, Micros, &str) {
+        (self.allowed, self.remaining, self.retry_after, self.reset_after, self.rule())
+    }
+}
+
+#[pymethods]
+impl Decision {
+    /// The most tokens that `rule` admits at once.
+    #[getter]
+    fn limit(&self) -> u64 {
+        self.rules[self.nth].limit
+    }
+
+    /// Seconds until the same request would pass: 0.0 if it did, and inf if it never can.
+    #[getter]
+    fn retry_after(&self) -> f64 {
+        to_seconds(self.retry_after)
+    }
+
+    /// Seconds until `rule` has its whole limit back.
+    #[getter]
+    fn reset_after(&self) -> f64 {
+        to_seconds(self.reset_after)
+    }
+
+    /// The rule that refused for longest, or else the one with least left.
+    #[getter]
+    fn rule(&self) -> &str {
+        &self.rules[self.nth].text
+    }
+
+    fn __bool__(&self) -> bool {
+        self.allowed
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!(
+            "Decision(allowed={}, limit={}, remaining={}, retry_after={:?}, reset_after={:?}, rule={})",
+            if self.allowed { "True" } else { "False" },
+            self.limit(),
+            self.remaining,
+            self.retry_after(),
+            self.reset_after(),
+            PyString::new(py, self.rule()).repr()?,
+        ))
+    }
+}
+
+impl PartialEq for Decision {
+    fn eq(&self, other: &Decision) -> bool {
+        self.parts() == other.parts()
+    }
+}
+
+impl Hash for Decision {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.parts().hash(hasher);
+    }
+}

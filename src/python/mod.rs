@@ -1,0 +1,41 @@
+//! The bindings: the only files that know PyO3.
+
+mod algorithms;
+mod args;
+mod clock;
+mod decision;
+mod key;
+mod limiter;
+mod request;
+mod response;
+mod store;
+mod ticket;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = false)]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        algorithms::{
+            FixedWindow, LeakyBucket, SlidingWindowCounter, SlidingWindowLog, TokenBucket,
+        },
+        clock::ManualClock,
+        decision::Decision,
+        limiter::Limiter,
+        request::{HttpOptions, KeySource},
+        store::PyStore,
+        ticket::{Budget, Rate, Ticket, check_cost},
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
+
+/// Writes to the `sluicegate` logger. Call it with no lock held.
+#[cold]
+fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
+    let logger = py.import("logging")?.call_method1("getLogger", ("sluicegate",))?;
+    logger.call_method1("warning", ("%s", message)).map(drop)
+}

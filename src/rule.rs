@@ -1,0 +1,171 @@
+//! One rule of a rate: how many tokens, over what span, counted by which algorithm.
+
+use crate::clock::{Micros, SECOND};
+
+pub const MAX_AMOUNT: u64 = 1_000_000_000_000_000;
+pub const DAY: Micros = 86_400 * SECOND;
+pub const WEEK: Micros = 7 * DAY;
+/// The mean month. It stands for one calendar month in a rule's span.
+pub const MONTH: Micros = 2_629_746 * SECOND;
+const MIN_SPAN: Micros = 1000;
+const MAX_SPAN: Micros = 3653 * DAY;
+
+/// The numbers are part of the stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    SlidingLog = 1,
+    SlidingCounter = 2,
+    WeightedCounter = 3,
+    FixedWindow = 4,
+    TokenBucket = 5,
+    LeakyBucket = 6,
+    /// Hours, days or weeks of the UTC calendar.
+    Calendar = 7,
+    CalendarMonths = 8,
+}
+
+impl Kind {
+    const NAMES: [(&str, Kind); 6] = [
+        ("sliding-log", Kind::SlidingLog),
+        ("sliding-counter", Kind::SlidingCounter),
+        ("weighted-counter", Kind::WeightedCounter),
+        ("fixed-window", Kind::FixedWindow),
+        ("token-bucket", Kind::TokenBucket),
+        ("leaky-bucket", Kind::LeakyBucket),
+    ];
+
+    /// The kind that `algorithm=` names.
+    pub fn named(name: &str) -> Result<Kind, String> {
+        let wanted = name.trim().to_ascii_lowercase().replace(['_', ' '], "-");
+        let found = Kind::NAMES.iter().find(|(name, _)| *name == wanted);
+        found.map(|(_, kind)| *kind).ok_or_else(|| {
+            let names = Kind::NAMES.map(|(name, _)| name).join(", ");
+            format!("unknown algorithm {name:?}; use one of {names}")
+        })
+    }
+
+    pub fn is_bucket(self) -> bool {
+        matches!(self, Kind::TokenBucket | Kind::LeakyBucket)
+    }
+
+    #[inline]
+    pub fn is_calendar(self) -> bool {
+        matches!(self, Kind::Calendar | Kind::CalendarMonths)
+    }
+}
+
+/// A bucket gets `tokens` back in every `period` microseconds, exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refill {
+    pub tokens: u64,
+    pub period: u64,
+    /// The time for one token, rounded up.
+    pub longest_gap: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub kind: Kind,
+    /// The most tokens that can be in use at once.
+    pub limit: u64,
+    pub span: Micros,
+    pub refill: Refill,
+    /// What this rule's usage is stored under: its kind and span, not its amount. Never zero.
+    pub id: u64,
+    /// As the user wrote it.
+    pub text: String,
+}
+
+impl Rule {
+    /// At most `amount` in `span`.
+    pub fn new(kind: Kind, amount: u64, span: Micros, text: String) -> Result<Rule, String> {
+        if amount > MAX_AMOUNT {
+            return Err("the amount is over the maximum of 10^15".into());
+        }
+        if !(MIN_SPAN..=MAX_SPAN).contains(&span) {
+            return Err("the span must be from 1 ms to 10 years".into());
+        }
+        let refill = Refill::new(amount.max(1), span as u64);
+        let id = (span as u64) << 12 | kind as u64;
+        Ok(Rule { kind, limit: amount, span, refill, id, text })
+    }
+
+    /// A bucket that holds `capacity`, and gets `amount` back in each `span`.
+    pub fn bucket(
+        kind: Kind,
+        capacity: u64,
+        amount: f64,
+        span: Micros,
+        text: String,
+    ) -> Result<Rule, String> {
+        let rule = Rule::new(kind, capacity, span, text)?;
+        if !(amount > 0.0 && amount <= MAX_AMOUNT as f64) {
+            return Err("a bucket's rate must be above 0 and at most 10^15".into());
+        }
+        let (tokens, spans) = simplest_fraction(amount, EXACT_IN_A_DOUBLE / span as u64)
+            .ok_or("the rate is too slow, or too fine a fraction, to be counted exactly")?;
+        Ok(Rule { refill: Refill::new(tokens, spans * span as u64), ..rule })
+    }
+
+    /// Gives this rule usage of its own, beside `earlier` ones of the same kind and span.
+    pub fn apart_from(mut self, earlier: &[Rule]) -> Rule {
+        while earlier.iter().any(|rule| rule.id == self.id) {
+            self.id += 1 << 6;
+        }
+        self
+    }
+}
+
+/// Rules are equal when they decide alike, however they were spelled.
+impl PartialEq for Rule {
+    fn eq(&self, other: &Rule) -> bool {
+        (self.id, self.limit, self.refill) == (other.id, other.limit, other.refill)
+    }
+}
+
+impl Refill {
+    fn new(tokens: u64, period: u64) -> Refill {
+        Refill { tokens, period, longest_gap: period.div_ceil(tokens) }
+    }
+}
+
+/// Stores that compute in doubles can hold a rule's numbers up to here.
+const EXACT_IN_A_DOUBLE: u64 = 1 << 53;
+
+/// The fraction that a positive float stands for, such as 1/60, by continued fractions.
+fn simplest_fraction(value: f64, max_denominator: u64) -> Option<(u64, u64)> {
+    const SCALE: f64 = (1u128 << 72) as f64;
+    let (mut top, mut bottom) = ((value * SCALE) as u128, SCALE as u128);
+    let (mut previous, mut best) = ((0u128, 1u128), (1u128, 0u128));
+    let error = |(p, q): (u128, u128)| (p as f64 / q as f64 - value).abs();
+    while bottom != 0 && error(best) != 0.0 {
+        let whole = top / bottom;
+        let next = (whole * best.0 + previous.0, whole * best.1 + previous.1);
+        if next.0 > EXACT_IN_A_DOUBLE.into() || next.1 > max_denominator.into() {
+            break;
+        }
+        (previous, best) = (best, next);
+        (top, bottom) = (bottom, top % bottom);
+    }
+    (error(best) <= value * 1e-7).then_some((best.0 as u64, best.1 as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_float_is_the_fraction_that_it_stands_for() {
+        let fraction = |value| simplest_fraction(value, 9_000_000_000);
+        for denominator in 1..400u64 {
+            for numerator in [1, 401, 1009, 1_000_003] {
+                let value = numerator as f64 / denominator as f64;
+                assert_eq!(fraction(value), Some((numerator, denominator)));
+            }
+        }
+        assert_eq!(fraction(0.1 + 0.2), Some((3, 10)));
+        assert_eq!(fraction(1e15), Some((MAX_AMOUNT, 1)));
+        assert_eq!(fraction(1e-9), Some((1, 1_000_000_000)));
+        assert_eq!(fraction(1e-300), None);
+    }
+}

@@ -1,0 +1,223 @@
+//! Applying operations to sharded tables, wherever their memory lies.
+
+use smallvec::SmallVec;
+
+use super::notice::Losses;
+use super::table::{Id, Region, Table, Worth};
+use super::{Action, Charge, Report};
+use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
+use crate::clock::{Clock, Micros};
+use crate::decision::Outcome;
+use crate::key::Digest;
+use crate::rule::Rule;
+
+pub const MAX_SHARDS: usize = 64;
+/// A shard has room for the longest log twice over, as it must while that is repacked.
+pub const MIN_BYTES: u64 = 64 << 10;
+
+/// Another caller holds this shard.
+pub struct Busy(pub usize);
+
+pub trait Shards {
+    /// Holds the shard's lock until it is dropped.
+    type Locked<'a>: Region
+    where
+        Self: 'a;
+
+    /// A power of two.
+    fn count(&self) -> usize;
+    fn try_lock(&self, shard: usize) -> Result<Table<Self::Locked<'_>>, Busy>;
+    /// Never goes back from one holder of a shard to the next.
+    fn now(&self) -> Micros;
+    fn losses(&self) -> &Losses;
+}
+
+/// How many shards `bytes` are split into.
+pub fn shard_count(bytes: u64) -> usize {
+    1 << (bytes / (4 * MIN_BYTES)).clamp(1, MAX_SHARDS as u64).ilog2()
+}
+
+/// Applies `action` to every charge or to none, unless a shard is busy. Never waits, so no order
+/// of locks can deadlock and a stalled holder stalls only its own shards.
+#[inline(always)]
+pub fn try_apply<S: Shards, R: Report>(
+    shards: &S,
+    clock: &Clock,
+    action: Action,
+    charges: &[Charge],
+    report: &mut R,
+) -> Result<bool, Busy> {
+    if let (Action::Take, [Charge { rules: [rule], key, tokens }]) = (action, charges) {
+        let mut table = shards.try_lock(shard_of(shards, *key))?;
+        let outcome =
+            Visit::new(shards, clock).step::<R>(&mut table, rule, *key, Op::Take, *tokens);
+        report.push(outcome);
+        return Ok(outcome.fits);
+    }
+    try_apply_layers(shards, clock, action, charges, report)
+}
+
+#[inline(never)]
+fn try_apply_layers<S: Shards, R: Report>(
+    shards: &S,
+    clock: &Clock,
+    action: Action,
+    charges: &[Charge],
+    report: &mut R,
+) -> Result<bool, Busy> {
+    let wanted = charges.iter().fold(0u64, |set, charge| set | 1 << shard_of(shards, charge.key));
+    let mut tables = SmallVec::<[_; 4]>::new();
+    let mut unlocked = wanted;
+    while unlocked != 0 {
+        tables.push(shards.try_lock(unlocked.trailing_zeros() as usize)?);
+        unlocked &= unlocked - 1;
+    }
+    let place = |key| (wanted & ((1 << shard_of(shards, key)) - 1)).count_ones() as usize;
+
+    let mut visit = Visit::new(shards, clock);
+    let mut pass = |op_at: &dyn Fn(usize) -> Op| {
+        report.clear();
+        let layers =
+            charges.iter().flat_map(|charge| charge.rules.iter().map(move |rule| (charge, rule)));
+        layers.enumerate().fold(true, |all_fit, (nth, (charge, rule))| {
+            let table = &mut tables[place(charge.key)];
+            let outcome = visit.step::<R>(table, rule, charge.key, op_at(nth), charge.tokens);
+            report.push(outcome);
+            all_fit && outcome.fits
+        })
+    };
+    Ok(match action {
+        Action::Peek => pass(&|_| Op::Peek),
+        Action::Take => pass(&|_| Op::Peek) && pass(&|_| Op::Take),
+        Action::Refund(taken) => pass(&|nth| Op::Refund(taken[nth].receipt)),
+        Action::Reset => {
+            charges.iter().for_each(|charge| tables[place(charge.key)].forget(charge.key));
+            true
+        }
+    })
+}
+
+#[inline(always)]
+fn shard_of(shards: &impl Shards, key: Digest) -> usize {
+    key.1 as usize & (shards.count() - 1)
+}
+
+/// One stay under the locks. The time is read there, so that no later caller has an earlier one.
+struct Visit<'a, S> {
+    shards: &'a S,
+    clock: &'a Clock,
+    now: Micros,
+    date: Option<Micros>,
+}
+
+impl<'a, S: Shards> Visit<'a, S> {
+    #[inline(always)]
+    fn new(shards: &'a S, clock: &'a Clock) -> Self {
+        match clock {
+            Clock::Steady => Visit { shards, clock, now: shards.now(), date: None },
+            Clock::Given(time) => {
+                let now = time.now();
+                Visit { shards, clock, now, date: Some(now) }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn step<R: Report>(
+        &mut self,
+        table: &mut Table<S::Locked<'_>>,
+        rule: &Rule,
+        key: Digest,
+        op: Op,
+        tokens: u64,
+    ) -> Outcome {
+        let time = match rule.kind.is_calendar() {
+            true => *self.date.get_or_insert_with(|| self.clock.wall()),
+            false => self.now,
+        };
+        // A damaged shard is emptied, after which the step cannot fail.
+        for _ in 0..2 {
+            match self.try_step::<R>(table, rule, Id::new(key, rule), time, op, tokens) {
+                Some(outcome) => return outcome,
+                None => table.clear(),
+            }
+            self.shards.losses().damaged();
+        }
+        Outcome::default()
+    }
+
+    #[inline(always)]
+    fn try_step<R: Report>(
+        &self,
+        table: &mut Table<S::Locked<'_>>,
+        rule: &Rule,
+        id: Id,
+        time: Micros,
+        op: Op,
+        tokens: u64,
+    ) -> Option<Outcome> {
+        self.count_evicted(table.tidy(self.now)?);
+        let Some(at) = table.find(id) else {
+            return self.first_step(table, rule, id, time, op, tokens);
+        };
+        let (step, worth) = table.update(
+            at,
+            #[inline(always)]
+            |state| {
+                let step = algorithm::step(rule, state, time, op, tokens, R::DETAILS)?;
+                let worth = self.worth(rule, &step);
+                Some(((step, worth), worth))
+            },
+        )?;
+        if let (true, Some(worth)) = (step.cramped, worth) {
+            self.repack(table, rule, id, time, at, worth)?;
+        }
+        Some(step.outcome)
+    }
+
+    #[inline(never)]
+    fn first_step(
+        &self,
+        table: &mut Table<S::Locked<'_>>,
+        rule: &Rule,
+        id: Id,
+        time: Micros,
+        op: Op,
+        tokens: u64,
+    ) -> Option<Outcome> {
+        let state = &mut [0; MAX_FRESH_WORDS][..algorithm::fresh_words(rule)];
+        let step = algorithm::step(rule, state, time, op, tokens, true)?;
+        if let Some(worth) = self.worth(rule, &step).filter(|_| step.outcome.reset_after > 0) {
+            self.count_evicted(table.put(id, state, worth, self.now)?);
+        }
+        Some(step.outcome)
+    }
+
+    #[inline(never)]
+    fn repack(
+        &self,
+        table: &mut Table<S::Locked<'_>>,
+        rule: &Rule,
+        id: Id,
+        time: Micros,
+        at: usize,
+        worth: Worth,
+    ) -> Option<()> {
+        let state =
+            table.update(at, |state| Some((algorithm::repack(rule, state, time)?, None)))?;
+        self.count_evicted(table.put(id, &state, worth, self.now)?);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn worth(&self, rule: &Rule, step: &Step) -> Option<Worth> {
+        Some(Worth::new(self.now + step.keep_for?, rule.limit - step.outcome.remaining, rule.limit))
+    }
+
+    #[inline(always)]
+    fn count_evicted(&self, keys: u64) {
+        if keys > 0 {
+            self.shards.losses().evicted(keys);
+        }
+    }
+}
