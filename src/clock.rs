@@ -97,30 +97,40 @@ pub fn uptime() -> Micros {
     (tenths / 10) as Micros
 }
 
-/// [`uptime`], at most about a microsecond old, and never going back within this process.
-///
-/// The cycle counter only tells whether the last reading is still fresh, so there is nothing to
-/// calibrate and no drift.
+/// The latest [`uptime`] that this process has seen, so that a busy one asks the kernel about once
+/// a microsecond. The cycle counter only tells when to ask: there is no calibration, and no drift.
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub fn recent_uptime() -> Micros {
-    use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Release};
+pub mod recent {
+    use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+    use std::sync::atomic::{AtomicI64, AtomicU64};
 
     const FRESH_CYCLES: u64 = 2048;
     static READ_AT: AtomicU64 = AtomicU64::new(0);
     static READING: AtomicI64 = AtomicI64::new(0);
 
-    // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
-    let cycles = unsafe { std::arch::x86_64::_rdtsc() };
-    if cycles.wrapping_sub(READ_AT.load(Acquire)) >= FRESH_CYCLES {
-        READING.fetch_max(uptime(), Relaxed);
-        READ_AT.store(cycles, Release);
+    #[inline(always)]
+    pub fn refresh() {
+        // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
+        let cycles = unsafe { std::arch::x86_64::_rdtsc() };
+        if cycles.wrapping_sub(READ_AT.load(Acquire)) >= FRESH_CYCLES {
+            READING.fetch_max(super::uptime(), Relaxed);
+            READ_AT.store(cycles, Release);
+        }
     }
-    READING.load(Relaxed)
+
+    /// Never goes back, and is no older than the last `refresh`.
+    #[inline(always)]
+    pub fn uptime() -> super::Micros {
+        READING.load(Relaxed)
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub use uptime as recent_uptime;
+pub mod recent {
+    pub use super::uptime;
+
+    pub fn refresh() {}
+}
 
 #[cfg(test)]
 mod tests {
@@ -140,8 +150,9 @@ mod tests {
     fn recent_uptime_never_leads_the_kernel_or_goes_back() {
         let mut last = 0;
         for _ in 0..100_000 {
-            let recent = recent_uptime();
-            assert!(last <= recent && recent <= uptime());
+            recent::refresh();
+            let recent = recent::uptime();
+            assert!(0 < recent && last <= recent && recent <= uptime());
             last = recent;
         }
     }

@@ -3,6 +3,9 @@
 //! An entry is `[time, running total]`, so that any sum is one subtraction and any search is
 //! binary. Totals wrap. The state is the newest entry, the total that has expired, the range of
 //! older entries that are live, and then the room for those entries, oldest first.
+//!
+//! A log is exact until it fills up. From then until it next empties, entries in the same slice
+//! of the window merge forwards in time, which can bring a token back late but never early.
 
 use super::{HEAD_WORDS, Meter, count, instant};
 use crate::clock::Micros;
@@ -13,6 +16,9 @@ type Entry = [u64; 2];
 
 pub const FRESH_WORDS: usize = HEAD_WORDS + 2;
 
+/// Set in the word that holds the range.
+const MERGING: u64 = 1 << 63;
+
 pub struct Log<'a> {
     rule: &'a Rule,
     head: &'a mut [u64; HEAD_WORDS],
@@ -22,6 +28,7 @@ pub struct Log<'a> {
     expired: u64,
     first: usize,
     end: usize,
+    merging: bool,
 }
 
 /// Into how many slices the window is cut when entries have to merge.
@@ -29,7 +36,11 @@ fn slices(rule: &Rule) -> usize {
     if rule.kind == Kind::SlidingLog { 1000 } else { 60 }
 }
 
-/// Entries merge when there are this many. The margin spreads the cost of merging them.
+fn slice(rule: &Rule) -> Micros {
+    (rule.span as u64).div_ceil(slices(rule) as u64) as Micros
+}
+
+/// A log with this many entries is full. The margin spreads the cost of merging them.
 fn max_entries(rule: &Rule) -> usize {
     slices(rule) + slices(rule) / 8
 }
@@ -37,12 +48,13 @@ fn max_entries(rule: &Rule) -> usize {
 /// The same log with room to grow, and with neighbours merged forwards if it is full.
 pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
     let log = Log::load(rule, state, now)?;
-    let mut packed = Vec::with_capacity(HEAD_WORDS + 3 * log.older().len() + 6);
+    let mut packed = Vec::with_capacity(HEAD_WORDS + 4 * log.older().len() + 8);
     packed.extend([log.newest[0], log.newest[1], log.expired, 0]);
-    if log.older().len() < max_entries(rule) {
+    let full = log.older().len() >= max_entries(rule);
+    if !full {
         packed.extend(log.older().as_flattened());
     } else {
-        let slice = (rule.span as u64).div_ceil(slices(rule) as u64) as Micros;
+        let slice = slice(rule);
         let mut slice_end = Micros::MIN;
         for entry in log.older() {
             let at = instant(entry[0]);
@@ -55,8 +67,9 @@ pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
         }
     }
     let entries = (packed.len() - HEAD_WORDS) / 2;
-    packed[3] = entries as u64;
-    packed.resize(packed.len() + 2 * (3 + entries / 2), 0);
+    packed[3] = entries as u64 | if full || log.merging { MERGING } else { 0 };
+    let spare = (entries + 4).min(slices(rule) / 2);
+    packed.resize(packed.len() + 2 * spare, 0);
     Some(packed)
 }
 
@@ -91,15 +104,16 @@ impl<'a> Meter<'a> for Log<'a> {
         let (head, room) = state.split_first_chunk_mut()?;
         let [at, total, expired, range] = *head;
         let (room, _) = room.as_chunks_mut();
-        let (first, end) = ((range >> 32) as usize, range as u32 as usize);
+        let (first, end) = (((range & !MERGING) >> 32) as usize, range as u32 as usize);
         let older = room.get_mut(first..end)?;
         let newest = [instant(at).min(now) as u64, total];
         if now < instant(at) {
             move_back(older, instant(at) - now);
         }
-        let mut log = Log { rule, head, room, now, newest, expired, first, end };
+        let merging = range & MERGING != 0;
+        let mut log = Log { rule, head, room, now, newest, expired, first, end, merging };
         if log.time_left(newest) <= 0 {
-            (log.expired, log.first, log.end) = (total, 0, 0);
+            (log.expired, log.first, log.end, log.merging) = (total, 0, 0, false);
         } else if log.older().first().is_some_and(|oldest| log.time_left(*oldest) <= 0) {
             let gone = log.older().partition_point(|entry| log.time_left(*entry) <= 0);
             log.expired = log.older()[..gone].last()?[1];
@@ -128,7 +142,8 @@ impl<'a> Meter<'a> for Log<'a> {
     /// With no room for the newest entry, its tokens move forwards, which never over-admits.
     #[inline(always)]
     fn take(&mut self, tokens: u64) {
-        if self.newest[0] != self.now as u64
+        let slice_age = if self.merging { self.now.rem_euclid(slice(self.rule)) } else { 0 };
+        if self.now - instant(self.newest[0]) > slice_age
             && self.used() > 0
             && let Some(free) = self.room.get_mut(self.end)
         {
@@ -157,7 +172,8 @@ impl<'a> Meter<'a> for Log<'a> {
 
     #[inline(always)]
     fn save(self) -> bool {
-        let range = (self.first as u64) << 32 | self.end as u64;
+        let range =
+            (self.first as u64) << 32 | self.end as u64 | if self.merging { MERGING } else { 0 };
         *self.head = [self.newest[0], self.newest[1], self.expired, range];
         self.end == self.room.len() || self.end - self.first >= max_entries(self.rule)
     }

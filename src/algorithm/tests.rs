@@ -176,8 +176,8 @@ fn a_merged_log_never_over_admits_and_is_at_most_one_slice_late() {
         let span = subject.rule.span;
         let mut random = Rng::with_seed(7);
         let (mut now, mut admitted) = (0, Vec::new());
-        for _ in 0..60_000 {
-            now += random.i64(0..20_000);
+        for round in 0..200_000 {
+            now += random.i64(0..[20_000, 90_000, 2_000, 50_000][round / 4000 % 4]);
             let outcome = subject.apply(now, Op::Take, 1);
             admitted.extend(outcome.fits.then_some(now));
             let newer_than =

@@ -26,6 +26,8 @@ pub trait Shards {
 
     /// A power of two.
     fn count(&self) -> usize;
+    /// For the part of reading the time that need not hold anyone up.
+    fn before_locking(&self) {}
     fn try_lock(&self, shard: usize) -> Result<Table<Self::Locked<'_>>, Busy>;
     /// Never goes back from one holder of a shard to the next.
     fn now(&self) -> Micros;
@@ -47,6 +49,7 @@ pub fn try_apply<S: Shards, R: Report>(
     charges: &[Charge],
     report: &mut R,
 ) -> Result<bool, Busy> {
+    shards.before_locking();
     if let (Action::Take, [Charge { rules: [rule], key, tokens }]) = (action, charges) {
         let mut table = shards.try_lock(shard_of(shards, *key))?;
         let outcome =
@@ -65,23 +68,15 @@ fn try_apply_layers<S: Shards, R: Report>(
     charges: &[Charge],
     report: &mut R,
 ) -> Result<bool, Busy> {
-    let wanted = charges.iter().fold(0u64, |set, charge| set | 1 << shard_of(shards, charge.key));
-    let mut tables = SmallVec::<[_; 4]>::new();
-    let mut unlocked = wanted;
-    while unlocked != 0 {
-        tables.push(shards.try_lock(unlocked.trailing_zeros() as usize)?);
-        unlocked &= unlocked - 1;
-    }
-    let place = |key| (wanted & ((1 << shard_of(shards, key)) - 1)).count_ones() as usize;
-
+    let mut tables = Tables::try_lock(shards, charges.iter().map(|charge| charge.key))?;
     let mut visit = Visit::new(shards, clock);
     let mut pass = |op_at: &dyn Fn(usize) -> Op| {
         report.clear();
         let layers =
             charges.iter().flat_map(|charge| charge.rules.iter().map(move |rule| (charge, rule)));
         layers.enumerate().fold(true, |all_fit, (nth, (charge, rule))| {
-            let table = &mut tables[place(charge.key)];
-            let outcome = visit.step::<R>(table, rule, charge.key, op_at(nth), charge.tokens);
+            let outcome =
+                visit.step::<R>(tables.of(charge.key), rule, charge.key, op_at(nth), charge.tokens);
             report.push(outcome);
             all_fit && outcome.fits
         })
@@ -91,10 +86,58 @@ fn try_apply_layers<S: Shards, R: Report>(
         Action::Take => pass(&|_| Op::Peek) && pass(&|_| Op::Take),
         Action::Refund(taken) => pass(&|nth| Op::Refund(taken[nth].receipt)),
         Action::Reset => {
-            charges.iter().for_each(|charge| tables[place(charge.key)].forget(charge.key));
+            charges.iter().for_each(|charge| tables.of(charge.key).forget(charge.key));
             true
         }
     })
+}
+
+/// Takes `tokens` under one rule for each key in turn, in one stay under the locks.
+pub fn try_take_each<S: Shards>(
+    shards: &S,
+    clock: &Clock,
+    rule: &Rule,
+    keys: &[Digest],
+    tokens: u64,
+    fits: &mut Vec<bool>,
+) -> Result<(), Busy> {
+    shards.before_locking();
+    let mut tables = Tables::try_lock(shards, keys.iter().copied())?;
+    let mut visit = Visit::new(shards, clock);
+    for &key in keys {
+        fits.push(visit.step::<()>(tables.of(key), rule, key, Op::Take, tokens).fits);
+    }
+    Ok(())
+}
+
+/// Several shards, locked together.
+struct Tables<'a, S: Shards> {
+    shards: &'a S,
+    locked: SmallVec<[Table<S::Locked<'a>>; 4]>,
+    /// For each shard, its place in `locked`.
+    places: [u8; MAX_SHARDS],
+}
+
+impl<'a, S: Shards> Tables<'a, S> {
+    /// Locks go in order, so that of two callers one always gets through.
+    #[inline]
+    fn try_lock(shards: &'a S, keys: impl Iterator<Item = Digest>) -> Result<Self, Busy> {
+        let mut wanted = keys.fold(0u64, |set, key| set | 1 << shard_of(shards, key));
+        let locked = SmallVec::with_capacity(wanted.count_ones() as usize);
+        let mut tables = Tables { shards, locked, places: [0; MAX_SHARDS] };
+        while wanted != 0 {
+            let shard = wanted.trailing_zeros() as usize;
+            tables.places[shard] = tables.locked.len() as u8;
+            tables.locked.push(shards.try_lock(shard)?);
+            wanted &= wanted - 1;
+        }
+        Ok(tables)
+    }
+
+    #[inline(always)]
+    fn of(&mut self, key: Digest) -> &mut Table<S::Locked<'a>> {
+        &mut self.locked[usize::from(self.places[shard_of(self.shards, key)])]
+    }
 }
 
 #[inline(always)]

@@ -68,8 +68,13 @@ impl Shards for Memory {
     }
 
     #[inline(always)]
+    fn before_locking(&self) {
+        clock::recent::refresh();
+    }
+
+    #[inline(always)]
     fn now(&self) -> Micros {
-        self.boot_time + clock::recent_uptime()
+        self.boot_time + clock::recent::uptime()
     }
 
     #[inline(always)]

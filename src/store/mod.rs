@@ -18,6 +18,9 @@ use local::Shards;
 pub use local::{Busy, MIN_BYTES};
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 
+/// Enough to spread the cost of the locks, while others wait only microseconds.
+const KEYS_IN_ONE_STAY: usize = 256;
+
 /// Tokens for one key of one limit. No two charges of a call may have the same key.
 #[derive(Clone, Copy)]
 pub struct Charge<'a> {
@@ -109,12 +112,23 @@ impl Store {
 
     /// Takes `tokens` for each key in turn, waiting where it must.
     pub fn take_each(&self, rules: &[Rule], keys: &[Digest], tokens: u64) -> Vec<bool> {
-        let take = |&key| {
-            let charges = [Charge { rules, key, tokens }];
-            let tried = self.try_apply(Action::Take, &charges, &mut ());
-            tried.unwrap_or_else(|_| self.apply_when_free(Action::Take, &charges, &mut ()))
-        };
-        keys.iter().map(take).collect()
+        let mut fits = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(KEYS_IN_ONE_STAY) {
+            if let [rule] = rules
+                && local::try_take_each(&*self.memory, &self.clock, rule, keys, tokens, &mut fits)
+                    .is_ok()
+            {
+                continue;
+            }
+            for &key in keys {
+                let charges = [Charge { rules, key, tokens }];
+                let tried = self.try_apply(Action::Take, &charges, &mut ());
+                fits.push(
+                    tried.unwrap_or_else(|_| self.apply_when_free(Action::Take, &charges, &mut ())),
+                );
+            }
+        }
+        fits
     }
 
     #[inline(always)]

@@ -36,8 +36,11 @@ impl<R: Region> Table<R> {
         })?;
 
         let top = words.get(TOP).map_or(0, |top| *top as usize);
+        // A shard that has been leaving gaps will go on doing so, and gets more room for them.
+        let freed = (top + wanted).saturating_sub(HEADER_WORDS + needed);
         let max_end = self.0.max_words() / 9 * 8;
-        let mut end = (HEADER_WORDS + needed + needed / 2 + MIN_SPARE).min(max_end);
+        let mut end =
+            (HEADER_WORDS + needed + needed / 2 + freed.min(needed) + MIN_SPARE).min(max_end);
         if end > old_end && !self.0.resize(end + index_words(end), top) {
             end = old_end;
         }
