@@ -72,6 +72,7 @@ pub struct Rule {
     pub refill: Refill,
     /// What this rule's usage is stored under: its kind and span, not its amount. Never zero.
     pub id: u64,
+    share_of_a_token: u64,
     /// As the user wrote it.
     pub text: String,
 }
@@ -87,7 +88,8 @@ impl Rule {
         }
         let refill = Refill::new(amount.max(1), span as u64);
         let id = (span as u64) << 12 | kind as u64;
-        Ok(Rule { kind, limit: amount, span, refill, id, text })
+        let share_of_a_token = u64::MAX / amount.max(1);
+        Ok(Rule { kind, limit: amount, span, refill, id, share_of_a_token, text })
     }
 
     /// A bucket that holds `capacity`, and gets `amount` back in each `span`.
@@ -105,6 +107,12 @@ impl Rule {
         let (tokens, spans) = simplest_fraction(amount, EXACT_IN_A_DOUBLE / span as u64)
             .ok_or("the rate is too slow, or too fine a fraction, to be counted exactly")?;
         Ok(Rule { refill: Refill::new(tokens, spans * span as u64), ..rule })
+    }
+
+    /// How much of the limit is in use, in 65,536ths.
+    #[inline(always)]
+    pub fn share_used(&self, remaining: u64) -> u16 {
+        (((self.limit - remaining) * self.share_of_a_token) >> 48) as u16
     }
 
     /// Gives this rule usage of its own, beside `earlier` ones of the same kind and span.

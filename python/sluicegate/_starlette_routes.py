@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from operator import attrgetter
 from re import Pattern
 from typing import Any
 
@@ -23,8 +22,6 @@ from sluicegate._gate.plan import Route
 
 MakeHook = Callable[[int, ASGIApp], ASGIApp]
 """Takes the `id` of a route, and the handler to guard."""
-
-_routes_of = attrgetter("routes")
 
 
 class Placement:
@@ -49,19 +46,20 @@ class RouteMap:
 
     def __init__(self, app: Starlette, make_hook: MakeHook) -> None:
         self.placements: dict[int, list[Placement]] = {}
+        self.mounted_apps: list[Starlette] = []
         self._make_hook = make_hook
         self._routers: list[Router] = []
         self._views: list[object] = []
         self._labels: dict[int, str] = {id(app): ""}
         self._hooked: list[object] = []  # Kept alive, so that no `id` is used again.
         self._visit_router(app.router, "", "", [app])
-        self._snapshot = [list(router.routes) for router in self._routers]
-
-    def is_stale(self) -> bool:
-        return list(map(_routes_of, self._routers)) != self._snapshot
+        self.snapshot = [(router, list(router.routes)) for router in self._routers]
+        """The map is stale once any router's routes differ from these."""
 
     @staticmethod
     def choose(placements: list[Placement], scope: Scope, root_path: str) -> Placement:
+        if len(placements) == 1:
+            return placements[0]
         path = scope["path"]
         if path.startswith(root_path + "/"):
             path = path.removeprefix(root_path)
@@ -114,6 +112,7 @@ class RouteMap:
             while hasattr(inner, "app") and not isinstance(inner, (Starlette, Router)):
                 inner = inner.app  # Through middleware.
             if isinstance(inner, Starlette):
+                self.mounted_apps.append(inner)
                 return self._visit_router(inner.router, host, path, [*groups, inner])
             if isinstance(inner, Router):
                 return self._visit_router(inner, host, path, groups)

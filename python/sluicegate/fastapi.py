@@ -23,16 +23,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluicegate._gate.base import BaseGate, is_called_from
 from sluicegate._gate.limit import PREFLIGHT, is_async, is_preflight, result_of
-from sluicegate._gate.plan import Plan, Site, Stage, Visit
+from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage, Visit
 from sluicegate._starlette_routes import RouteMap, trace
 
 __all__ = ["Gate"]
 
 
 class _Visit(Visit):
-    __slots__ = ("entered", "receive", "scope")
-    entered: tuple[tuple[_GatedApp, str], ...]
-    """Each app with a gate that the request has entered, and its root path."""
+    __slots__ = ("receive", "root_path", "scope", "site")
+    site: _Site
+    root_path: str
     scope: Scope
     receive: Receive
 
@@ -53,16 +53,13 @@ class Gate(BaseGate[Starlette]):
     _callables_run_late = False
     _dispatch_method = "dispatch"
 
-    def _sites_of(self, app: Starlette) -> list[Site]:
+    def _hook_into(self, app: Starlette) -> None:
         if not isinstance(app, Starlette):
             raise TypeError(f"this Gate needs a FastAPI or Starlette app, not {type(app).__name__}")
-        if "_sluicegate" not in vars(app):
-            if app.middleware_stack is not None:
-                raise RuntimeError("a Gate cannot be attached to an app that has already started")
-            gated = vars(app)["_sluicegate"] = _GatedApp(app)
-            # Innermost, so that a refusal passes out through CORS and the rest.
-            app.user_middleware.append(Middleware(RateLimitMiddleware, gated=gated))
-        return cast(_GatedApp, vars(app)["_sluicegate"]).sites
+        if app.middleware_stack is not None:
+            raise RuntimeError("a Gate cannot be attached to an app that has already started")
+        # Innermost, so that a refusal passes out through CORS and the rest.
+        app.user_middleware.append(Middleware(_entrance, site=_Site(app)))
 
     def _is_group(self, target: object) -> bool:
         return isinstance(target, (Starlette, Router, Mount, Host))
@@ -112,10 +109,7 @@ class Gate(BaseGate[Starlette]):
 
         request = _request(visit.scope, record)
         try:
-            terms = await stage.terms(request)
-        except BaseException:
-            visit.refund()
-            raise
+            terms = await stage.terms(visit, request)
         finally:
             if seen:
                 visit.receive = replay
@@ -151,7 +145,7 @@ class Gate(BaseGate[Starlette]):
                 )
             if response is not None:
                 return cast(ASGIApp, response)
-        for app in (visit.scope["app"], *(gated.app for gated, _ in reversed(visit.entered))):
+        for app in (visit.scope["app"], visit.site.app):
             if handler := app.exception_handlers.get(429):
                 headers = {"Retry-After": str(visit.retry_after)} if visit.retry_after else {}
                 handle = handler if is_async(handler) else partial(run_in_threadpool, handler)
@@ -161,41 +155,46 @@ class Gate(BaseGate[Starlette]):
         return None
 
 
-class _GatedApp:
-    """An app's gates, and the map of its routes."""
+class _Site(Planner):
+    """An app that requests enter, with all that is mounted in it."""
 
     def __init__(self, app: Starlette) -> None:
+        super().__init__()
         self.app = app
-        self.sites: list[Site] = []
         self.routes: RouteMap
 
     def map_routes(self) -> None:
         self.routes = RouteMap(self.app, _guard)
-        for site in self.sites:
-            site.plans.clear()
+        self.plans.clear()
+
+    def find_plan(self, route_id: int, scope: Scope, root_path: str) -> Plan:
+        placements = self.routes.placements.get(route_id)
+        if placements is None:
+            return NO_PLAN
+        placement, method = RouteMap.choose(placements, scope, root_path), _method(scope)
+        # Where the route and the method alone settle the plan, the guard finds it by itself.
+        key = route_id if len(placements) == 1 and method != "OPTIONS" else placement
+        route = placement.route_for(scope.get("method", "GET"))
+        return self.plans.get((key, method)) or self.plan(key, method, route)
 
 
-class RateLimitMiddleware:
-    """Opens each request's ticket, and adds its headers to whatever response comes back."""
+def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
+    """Middleware that opens each request's ticket, and adds its headers to the response."""
+    site.map_routes()
 
-    def __init__(self, app: ASGIApp, gated: _GatedApp) -> None:
-        self.app = app
-        self.gated = gated
-        gated.map_routes()
+    def enter(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if "sluicegate" in scope and site.app in scope["sluicegate"].site.routes.mounted_apps:
+            return app(scope, receive, send)
+        for router, routes in site.routes.snapshot:
+            if router.routes != routes:
+                site.map_routes()
+                break
+        visit = scope["sluicegate"] = _Visit(True, send)
+        visit.site = site
+        visit.root_path = scope.get("root_path", "")
+        return app(scope, receive, visit.send)
 
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        gated = self.gated
-        if gated.routes.is_stale():
-            gated.map_routes()
-        entry = gated, scope.get("root_path", "")
-        visit = scope.get("sluicegate")
-        # Coming to the same app again, it is a new request with a copy of an old one's scope.
-        if visit is not None and not any(gated is seen for seen, _ in visit.entered):
-            visit.entered += (entry,)
-            return self.app(scope, receive, send)
-        visit = scope["sluicegate"] = _Visit(True)
-        visit.entered, visit.plans = (entry,), ()
-        return self.app(scope, receive, partial(visit.send, send))
+    return enter
 
 
 def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
@@ -205,47 +204,25 @@ def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
         visit: _Visit | None = scope.get("sluicegate")
         if visit is None:
             return await handle(scope, receive, send)
+        plan = visit.site.plans.get((route_id, scope.get("method")))
+        plan = visit.plan = plan or visit.site.find_plan(route_id, scope, visit.root_path)
         visit.scope, visit.receive = scope, receive
-        method = scope.get("method", "GET")
-        if method == "OPTIONS":
-            method = _method(scope)
         token = _current.set(visit)
         try:
-            plans: tuple[Plan, ...] = ()
-            for gated, root_path in visit.entered:
-                placements = gated.routes.placements.get(route_id)
-                if placements is None:
-                    continue
-                found = (
-                    placements[0]
-                    if len(placements) == 1
-                    else RouteMap.choose(placements, scope, root_path)
-                )
-                for site in gated.sites:
-                    if plans and any(plan.site.gate is site.gate for plan in plans):
-                        continue  # One gate on both an app and the app that it is mounted in.
-                    plan = site.plans.get((id(found), method))
-                    if plan is None:
-                        plan = site.plan(
-                            id(found), method, found.route_for(scope.get("method", "GET"))
-                        )
-                    visit.plans = plans = (*plans, plan)
-                    stage, gate = plan.early, cast(Gate, site.gate)
-                    if stage is None:
-                        continue
-                    if stage.fixed is None:
-                        admitted = await gate._admit(visit, stage)
-                    else:
-                        delay = visit.charge(scope, stage.fixed)
-                        admitted = delay == 0 or await gate._hold(delay)
-                    if not admitted:
-                        return await gate._refuse(visit, send)
+            for stage in plan.early:
+                if stage.fixed:
+                    delay = visit.charge(scope, stage.fixed)
+                    admitted = delay == 0 or await stage.gate._hold(delay)
+                else:
+                    admitted = await stage.gate._admit(visit, stage)
+                if not admitted:
+                    raise _Refused(stage.gate)
             return await handle(scope, visit.receive, send)
         except _Refused as refused:
             return await refused.gate._refuse(visit, send)
         finally:
             _current.reset(token)
-            visit.plans = ()  # A task that outlives the request is no part of it.
+            visit.plan = NO_PLAN  # A task that outlives the request is no part of it.
             scope.pop("sluicegate", None)  # A cycle would wait for the collector.
 
     return guarded

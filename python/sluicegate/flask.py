@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import takewhile
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ from werkzeug.exceptions import TooManyRequests
 from sluicegate._gate import marks
 from sluicegate._gate.base import BaseGate, is_called_from
 from sluicegate._gate.limit import PREFLIGHT, is_preflight
-from sluicegate._gate.plan import Route, Site, Stage, Visit
+from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage, Visit
 
 __all__ = ["Gate"]
 
@@ -28,13 +27,10 @@ class Gate(BaseGate[Flask]):
     _callables_run_late = True
     _dispatch_method = "dispatch_request"
 
-    def _sites_of(self, app: Flask) -> list[Site]:
+    def _hook_into(self, app: Flask) -> None:
         if not isinstance(app, Flask):
             raise TypeError(f"this Gate needs a Flask app, not {type(app).__name__}")
-        if "sluicegate" not in app.extensions:
-            app.extensions["sluicegate"] = []
-            _hook_into(app, app.extensions["sluicegate"])
-        return cast(list[Site], app.extensions["sluicegate"])
+        _wrap_methods(app)
 
     def _is_group(self, target: object) -> bool:
         return isinstance(target, (Flask, Blueprint))
@@ -66,28 +62,25 @@ class Gate(BaseGate[Flask]):
 
     async def _enforce(self, visit: Visit, stage: Stage) -> None:
         request = _current_request()
-        try:
-            terms = await stage.terms(request)
-        except BaseException:
-            visit.refund()
-            raise
-        if (delay := visit.charge(request.environ, terms)) != 0:
-            self._hold_or_refuse(visit, delay)
+        delay = visit.charge(request.environ, await stage.terms(visit, request))
+        if not self._hold(delay):
+            # Raised, so that no decorator on the way out takes it for the view's result.
+            flask.abort(flask.make_response(self._refusal(visit)))
 
     def _enforce_sync(self, visit: Visit, stage: Stage) -> None:
         if stage.is_async:
             flask.current_app.ensure_sync(self._enforce)(visit, stage)
             return
-        for _ in self._enforce(visit, stage).__await__():
-            visit.refund()
-            raise TypeError("on Flask, a limit's callable that awaits must be an `async def`")
+        enforcing = self._enforce(visit, stage)
+        for _ in enforcing.__await__():
+            enforcing.throw(
+                TypeError("on Flask, a limit's callable that awaits must be `async def`")
+            )
 
-    def _hold_or_refuse(self, visit: Visit, delay: float | None) -> None:
-        if delay is None:
-            # Raised, so that no decorator on the way out takes it for the view's result.
-            flask.abort(flask.make_response(self._refusal(visit)))
-        if self._really_waits:
+    def _hold(self, delay: float | None) -> bool:
+        if delay and self._really_waits:
             time.sleep(delay)
+        return delay is not None
 
     def _refusal(self, visit: Visit) -> Any:
         app, request = flask.current_app, _current_request()
@@ -101,50 +94,52 @@ class Gate(BaseGate[Flask]):
         return app.response_class(visit.problem, 429, content_type="application/problem+json")
 
 
-def _hook_into(app: Flask, sites: list[Site]) -> None:
-    """Wraps three of the app's methods, since its own hooks cost more than a whole decision."""
+def _wrap_methods(app: Flask) -> None:
+    """Wraps the app's methods, since its own hooks cost more than a whole decision."""
     wsgi_app = app.wsgi_app
     preprocess_request: Callable[..., Any] = app.preprocess_request
-    dispatch_request: Callable[..., Any] = app.dispatch_request
-    any_late = False
+    dispatch_is_wrapped = False
+    planner = Planner()
+    known_plan = planner.plans.get
 
     def with_headers(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        visit = environ["sluicegate"] = Visit(False)
-        visit.plans = ()
-        return wsgi_app(environ, partial(visit.start_response, start_response))
+        visit = environ["sluicegate"] = Visit(False, start_response)
+        visit.plan = NO_PLAN
+        return wsgi_app(environ, visit.start_response)
 
     def before_hooks(*args: Any) -> Any:
-        nonlocal any_late
         request = _current_request()
         environ, method = request.environ, request.method
         if method == "OPTIONS":
             method = _method(request)
-        visit = environ.get("sluicegate") or environ.setdefault("sluicegate", Visit(False))
-        visit.plans = ()
-        for site in sites:
-            plan = site.plans.get((id(request.url_rule), method))
-            if plan is None:
-                plan = site.plan(id(request.url_rule), method, _route(app, request))
-            visit.plans += (plan,)
-            if plan.late:
-                any_late = True
-            if plan.early and (delay := visit.charge(environ, plan.early.fixed)) != 0:
-                gate = cast(Gate, site.gate)
-                if delay is None:
-                    return gate._refusal(visit)
-                gate._hold_or_refuse(visit, delay)
+        plan = known_plan((id(request.url_rule), method))
+        if plan is None:
+            plan = planner.plan(id(request.url_rule), method, _route(app, request))
+        visit = environ.get("sluicegate") or environ.setdefault("sluicegate", Visit(False, None))
+        visit.plan = plan
+        if plan.late and not dispatch_is_wrapped:
+            wrap_dispatch()
+        for stage in plan.early:
+            delay = visit.charge(environ, stage.fixed)
+            if delay != 0 and not stage.gate._hold(delay):
+                return stage.gate._refusal(visit)
         return preprocess_request(*args)
 
-    def before_view(*args: Any) -> Any:
-        if any_late and (visit := _current_request().environ.get("sluicegate")):
-            for plan in visit.plans:
-                if plan.late:
-                    plan.site.gate._enforce_sync(visit, plan.late)
-        return dispatch_request(*args)
+    def wrap_dispatch() -> None:
+        """Only apps with a late limit outside any wrapper pay for this."""
+        nonlocal dispatch_is_wrapped
+        dispatch_request: Callable[..., Any] = app.dispatch_request
 
-    vars(app).update(
-        wsgi_app=with_headers, preprocess_request=before_hooks, dispatch_request=before_view
-    )
+        def before_view(*args: Any) -> Any:
+            if visit := _current_request().environ.get("sluicegate"):
+                for stage in visit.plan.late:
+                    stage.gate._enforce_sync(visit, stage)
+            return dispatch_request(*args)
+
+        vars(app)["dispatch_request"] = before_view
+        dispatch_is_wrapped = True
+
+    vars(app).update(wsgi_app=with_headers, preprocess_request=before_hooks)
 
 
 def _method(request: Request) -> str:

@@ -142,8 +142,9 @@ impl<'a> Meter<'a> for Log<'a> {
     /// With no room for the newest entry, its tokens move forwards, which never over-admits.
     #[inline(always)]
     fn take(&mut self, tokens: u64) {
-        let slice_age = if self.merging { self.now.rem_euclid(slice(self.rule)) } else { 0 };
-        if self.now - instant(self.newest[0]) > slice_age
+        let age = self.now - instant(self.newest[0]);
+        if age > 0
+            && !(self.merging && age <= self.now.rem_euclid(slice(self.rule)))
             && self.used() > 0
             && let Some(free) = self.room.get_mut(self.end)
         {

@@ -252,11 +252,13 @@ impl KeySource {
             }
             Source::ClientAddress => {
                 let ticket = request.raw.get_item(intern!(py, "sluicegate"))?;
-                let ticket = ticket.ok_or_else(|| {
-                    PyTypeError::new_err("client_address needs a request that a Gate has seen")
+                let options = ticket.and_then(|ticket| ticket.getattr(intern!(py, "options")).ok());
+                let options = options.ok_or_else(|| {
+                    PyTypeError::new_err(
+                        "client_address(request) needs a request that a Gate is serving",
+                    )
                 })?;
-                request
-                    .client(ticket.getattr(intern!(py, "options"))?.cast::<HttpOptions>()?.get())?
+                request.client(options.cast::<HttpOptions>()?.get())?
             }
         };
         match client {

@@ -117,6 +117,8 @@ impl Spend {
 #[pyclass(subclass, module = "sluicegate._native")]
 pub struct Ticket {
     asgi: bool,
+    /// The server's `start_response` or `send`.
+    outlet: Option<Py<PyAny>>,
     spends: Vec<Spend>,
     /// Those from here on have not been charged.
     charged: usize,
@@ -147,6 +149,10 @@ impl Ticket {
             self.charged += together;
         }
         Ok(true)
+    }
+
+    fn outlet<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        this.try_borrow()?.outlet.as_ref().into_pyobject(this.py()).map_err(Into::into)
     }
 
     fn layers(&self) -> SmallVec<[Layer<'_>; 4]> {
@@ -184,8 +190,8 @@ impl Ticket {
 #[pymethods]
 impl Ticket {
     #[new]
-    fn new(asgi: bool) -> Self {
-        Ticket { asgi, spends: Vec::new(), charged: 0 }
+    fn new(asgi: bool, outlet: Option<Py<PyAny>>) -> Self {
+        Ticket { asgi, outlet, spends: Vec::new(), charged: 0 }
     }
 
     /// Charges `terms`, each `(budget, rate, key, cost)` and all on one store.
@@ -271,14 +277,14 @@ impl Ticket {
     }
 
     /// Calls a WSGI server's `start_response`, with the fields added.
-    #[pyo3(signature = (start_response, status, headers, exc_info=None))]
+    #[pyo3(signature = (status, headers, exc_info=None))]
     fn start_response<'py>(
         this: &Bound<'py, Self>,
-        start_response: &Bound<'py, PyAny>,
         status: &Bound<'py, PyAny>,
         headers: &Bound<'py, PyAny>,
         exc_info: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let start_response = Ticket::outlet(this)?;
         let all = this.try_borrow()?.with_fields(this.py(), Some(headers))?;
         let headers = all.as_ref().map_or(headers, Bound::as_any);
         match exc_info {
@@ -290,10 +296,9 @@ impl Ticket {
     /// Calls an ASGI server's `send`, with the fields added to the message that starts a response.
     fn send<'py>(
         this: &Bound<'py, Self>,
-        send: &Bound<'py, PyAny>,
         message: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = this.py();
+        let (py, send) = (this.py(), Ticket::outlet(this)?);
         if let Some(kind) = message.get_item(intern!(py, "type"))?
             && let "http.response.start" | "websocket.accept" | "websocket.http.response.start" =
                 kind.cast::<PyString>()?.to_str()?
@@ -309,5 +314,13 @@ impl Ticket {
             }
         }
         send.call1((message,))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.outlet)
+    }
+
+    fn __clear__(&mut self) {
+        self.outlet = None;
     }
 }

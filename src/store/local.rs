@@ -254,7 +254,7 @@ impl<'a, S: Shards> Visit<'a, S> {
 
     #[inline(always)]
     fn worth(&self, rule: &Rule, step: &Step) -> Option<Worth> {
-        Some(Worth::new(self.now + step.keep_for?, rule.limit - step.outcome.remaining, rule.limit))
+        Some(Worth::new(self.now + step.keep_for?, rule.share_used(step.outcome.remaining)))
     }
 
     #[inline(always)]

@@ -8,7 +8,6 @@ import os
 import sys
 import traceback
 import types
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 from sluicegate import keys
 from sluicegate._gate import marks
 from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name, is_async
-from sluicegate._gate.plan import Plan, Site, Stage, Visit, check_same_rate
+from sluicegate._gate.plan import NO_PLAN, Account, Planner, Stage, Visit, check_same_rate
 from sluicegate._native import Decision, HttpOptions, ManualClock, Rate, Store
 
 if TYPE_CHECKING:
@@ -60,7 +59,6 @@ class BaseGate(ABC, Generic[App]):
         if on_limit is not None:
             check_callable("on_limit", on_limit, "request", "decision")
         self._default = None if default is None else Limit(self, default, self._key)
-        self._sites: weakref.WeakSet[Site] = weakref.WeakSet()
         self._was_attached = False
         self._declared: dict[str, tuple[Rate, object]] = {}
         self.enabled = enabled
@@ -77,16 +75,17 @@ class BaseGate(ABC, Generic[App]):
         if enabled not in (True, False):
             raise TypeError(f"enabled must be True or False, not {enabled!r}")
         self._enabled = enabled
-        self._forget_plans()
+        Planner.forget_all()
 
     def init_app(self, app: App) -> None:
         """Attaches the gate to an app. Each app that it is attached to counts by itself."""
-        sites = self._sites_of(app)
-        if not any(site.gate is self for site in sites):
-            site = Site(self, self._open_store(), (self._name,) if self._name else ())
-            sites.append(site)
-            self._sites.add(site)
+        if not marks.marks_on(app).accounts:
+            self._hook_into(app)
+        accounts = marks.writable_marks_on(app).accounts
+        if not any(account.gate is self for account in accounts):
+            accounts.append(Account(self, self._open_store(), (self._name,) if self._name else ()))
             self._was_attached = True
+            Planner.forget_all()
 
     def limit(
         self,
@@ -130,7 +129,7 @@ class BaseGate(ABC, Generic[App]):
             )
         for layer in [target] if is_group else marks.layers(target):
             marks.writable_marks_on(layer).exempt_from.append(self)
-        self._forget_plans()
+        Planner.forget_all()
         return target
 
     def _apply(self, limit: Limit, target: Target) -> Target:
@@ -141,7 +140,7 @@ class BaseGate(ABC, Generic[App]):
         if isinstance(target, type) and hasattr(target, self._dispatch_method):
             dispatch = getattr(target, self._dispatch_method)
             setattr(target, self._dispatch_method, self._wrap(limit, dispatch))
-            self._forget_plans()
+            Planner.forget_all()
             return target
         if isinstance(target, type) or not callable(target):
             raise TypeError(f"a limit goes on a view or a group of them, not on {target!r}")
@@ -153,7 +152,7 @@ class BaseGate(ABC, Generic[App]):
             limits = marks.writable_marks_on(target).limits
             if limit not in limits and not inspect.ismethod(target):
                 limits.append(limit)
-                self._forget_plans()
+                Planner.forget_all()
 
     def _wrap(self, limit: Limit, view: Callable[..., Any]) -> Callable[..., Any]:
         """A wrapper that makes sure of its limit, wherever it is called from."""
@@ -162,12 +161,18 @@ class BaseGate(ABC, Generic[App]):
         enforce, enforce_sync = self._enforce, self._enforce_sync
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            if stage := pending(visit := current_visit(), limit, where):
+            visit = current_visit()
+            if (visit is None or limit not in visit.plan.covered) and (
+                stage := pending(visit, limit, where)
+            ):
                 await enforce(visit, stage)
             return await view(*args, **kwargs)
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            if stage := pending(visit := current_visit(), limit, where):
+            visit = current_visit()
+            if (visit is None or limit not in visit.plan.covered) and (
+                stage := pending(visit, limit, where)
+            ):
                 enforce_sync(visit, stage)
             return view(*args, **kwargs)
 
@@ -181,16 +186,18 @@ class BaseGate(ABC, Generic[App]):
 
     def _pending(self, visit: Visit | None, limit: Limit, where: tuple[str, int]) -> Stage | None:
         """What is left for a limit's wrapper to do."""
-        own: Plan | None = None
-        for plan in visit.plans if visit else ():
-            if limit in plan.covered:
-                return None
-            if plan.site.gate is self:
-                own = plan
-        if own is not None and self._enabled:
-            stage = own.in_wrapper.get(limit)
-            return stage or own.site.unforeseen(limit, (*own.place, *where), self._current_method())
-        if self._enabled and self._is_serving():
+        if not self._enabled:
+            return None
+        plan = visit.plan if visit else NO_PLAN
+        if stage := plan.in_wrapper.get(limit):
+            return stage
+        if account := plan.accounts.get(self):
+            # No plan could see this wrapper: it may be on a helper that the view calls.
+            applies = limit.rate is not None and limit.covers(self._current_method())
+            return (
+                Stage([(limit, account.budget(limit, (*plan.place, *where)))]) if applies else None
+            )
+        if self._is_serving():
             raise RuntimeError(not_attached(where[0] or "this view"))
         return None
 
@@ -210,13 +217,9 @@ class BaseGate(ABC, Generic[App]):
             )
         return rate
 
-    def _forget_plans(self) -> None:
-        for site in self._sites:
-            site.plans.clear()
-
     @abstractmethod
-    def _sites_of(self, app: App) -> list[Site]:
-        """The list of the app's gates. The first call hooks into the app."""
+    def _hook_into(self, app: App) -> None:
+        """Called for the first gate on each app."""
 
     @abstractmethod
     def _is_group(self, target: object) -> bool: ...

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sluicegate._gate.limit import Limit
+    from sluicegate._gate.plan import Account
 
 _ATTRIBUTE = "_sluicegate_marks"
 
@@ -27,6 +28,8 @@ class Marks:
     exempt_from: list[object] = field(default_factory=list)
     enforces: Limit | None = None
     """Set on a limit's own wrapper."""
+    accounts: list[Account] = field(default_factory=list)
+    """On an app, one for each gate that is attached to it."""
 
 
 def marks_on(target: object) -> Marks:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
@@ -40,133 +41,153 @@ class Route:
 
 
 class Stage:
-    """Limits that are charged together."""
+    """Limits of one gate that are charged together."""
 
-    __slots__ = ("fixed", "is_async", "members")
+    __slots__ = ("fixed", "gate", "is_async", "members")
 
     def __init__(self, members: list[tuple[Limit, Budget]]) -> None:
         self.members = members
+        self.gate: Any = members[0][0].gate
         self.is_async = any(limit.is_async for limit, _ in members)
-        self.fixed: list[Term] | None = None
+        self.fixed: list[Term] = []
         """The terms, if they are the same for every request."""
         if not any(limit.is_dynamic for limit, _ in members):
             self.fixed = [
                 (budget, cast(Rate, limit.rate), limit.key, limit.cost) for limit, budget in members
             ]
 
-    async def terms(self, request: object) -> list[Term]:
+    async def terms(self, visit: Visit, request: object) -> list[Term]:
+        """Asks the app's callables. If one raises, the request has cost nothing."""
         terms = []
-        for limit, budget in self.members:
-            if term := await limit.term(budget, request):
-                terms.append(term)
+        try:
+            for limit, budget in self.members:
+                if term := await limit.term(budget, request):
+                    terms.append(term)
+        except BaseException:
+            visit.refund()
+            raise
         return terms
 
 
 @dataclass(slots=True)
 class Plan:
-    site: Site
-    place: Place
-    early: Stage | None = None
-    """Runs as soon as the route is known."""
-    late: Stage | None = None
-    """Runs after the app's hooks."""
+    place: Place = ()
+    accounts: dict[object, Account] = field(default_factory=dict)
+    early: list[Stage] = field(default_factory=list)
+    """These run as soon as the route is known."""
+    late: list[Stage] = field(default_factory=list)
+    """These run after the app's hooks."""
     in_wrapper: dict[Limit, Stage] = field(default_factory=dict)
     """Each runs in its own wrapper, inside the decorators above it."""
     covered: set[Limit] = field(default_factory=set)
     """Limits whose wrappers have nothing left to do."""
 
 
-class Visit(Ticket):
-    """A request's ticket, and the plan of each gate that it has met."""
+NO_PLAN = Plan()
 
-    __slots__ = ("plans",)
-    plans: tuple[Plan, ...]
+
+class Visit(Ticket):
+    """A request's ticket, and its plan."""
+
+    __slots__ = ("plan",)
+    plan: Plan
 
     @property
     def options(self) -> HttpOptions:
-        return self.plans[-1].site.gate._options
+        """The innermost gate's, by which `client_address(request)` reads the address."""
+        return [*self.plan.accounts.values()][-1].gate._options
 
 
-class Site:
-    """One gate on one app."""
+class Account:
+    """Where one gate keeps the usage of one app."""
 
     def __init__(self, gate: BaseGate[Any], store: Store, prefix: Place) -> None:
         self.gate = gate
-        self.plans: dict[tuple[int, str], Plan] = {}
         self._store = store
         self._prefix = prefix
         self._named_rates: dict[str, Rate] = {}
 
-    def plan(self, route_id: int, method: str, route: Route) -> Plan:
+    def budget(self, limit: Limit, place: Place) -> Budget:
+        name, rate = limit.name, limit.rate
+        if name is not None and isinstance(rate, Rate):
+            check_same_rate(name, rate, self._named_rates.setdefault(name, rate))
+        identity = place if name is None else name
+        in_store = (self._prefix, identity) if self._prefix else identity
+        return Budget(self._store, self.gate._options, in_store, name)
+
+
+class Planner:
+    """An app's plans."""
+
+    _in_use: weakref.WeakSet[Planner] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.plans: dict[tuple[Hashable, str | None], Plan] = {}
+
+    @classmethod
+    def forget_all(cls) -> None:
+        while cls._in_use:
+            cls._in_use.pop().plans.clear()
+
+    def plan(self, route_id: Hashable, method: str, route: Route) -> Plan:
         """Compiles the plan, and leaves it in `plans` for next time."""
-        plan = Plan(self, route.place)
-        early, late = [], []
-        for limit, place, has_wrapper in self._limits(route, method) if self.gate.enabled else ():
-            if limit.rate is not None and limit.covers(method):
-                member = limit, self._budget(limit, place)
-                if not (limit.is_dynamic and self.gate._callables_run_late):
-                    early.append(member)
-                elif not has_wrapper:
-                    late.append(member)
-                else:
-                    plan.in_wrapper[limit] = Stage([member])
-            if has_wrapper and limit not in plan.in_wrapper:
-                plan.covered.add(limit)
-        plan.early = Stage(early) if early else None
-        plan.late = Stage(late) if late else None
+        plan = Plan(route.place)
+        for _, group in route.groups:
+            for account in marks.marks_on(group).accounts:
+                plan.accounts.setdefault(account.gate, account)
+        for account in plan.accounts.values():
+            if account.gate.enabled:
+                _add_stages(plan, account, route, method)
         if method in _USUAL_METHODS or method in route.methods:
             self.plans[route_id, method] = plan
+            self._in_use.add(self)
         return plan
 
-    def unforeseen(self, limit: Limit, place: Place, method: str) -> Stage | None:
-        """For a wrapper that no plan could see, such as one on a helper that the view calls."""
-        applies = limit.rate is not None and limit.covers(method)
-        return Stage([(limit, self._budget(limit, place))]) if applies else None
 
-    def _limits(self, route: Route, method: str) -> Iterator[tuple[Limit, Place, bool]]:
-        """Each limit, its place, and whether the request will pass through its wrapper."""
-        gate, place = self.gate, route.place
-        views = [(route.view, place)]
-        if cls := route.view_class:
-            handler = "get" if method == "HEAD" and not hasattr(cls, "head") else method.lower()
-            handler = "options" if method == PREFLIGHT else handler
-            views.append((getattr(cls, gate._dispatch_method, None), (*place, "class")))
-            views.append((getattr(cls, handler, None), ("method", route.path, handler)))
+def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None:
+    early, late = [], []
+    for limit, place, has_wrapper in _limits(account.gate, route, method):
+        if limit.rate is not None and limit.covers(method):
+            member = limit, account.budget(limit, place)
+            if not (limit.is_dynamic and account.gate._callables_run_late):
+                early.append(member)
+            elif not has_wrapper:
+                late.append(member)
+            else:
+                plan.in_wrapper[limit] = Stage([member])
+        if has_wrapper and limit not in plan.in_wrapper:
+            plan.covered.add(limit)
+    plan.early += [Stage(early)] if early else []
+    plan.late += [Stage(late)] if late else []
 
-        own = []
-        for view, where in views if route.reaches_view else ():
-            above = marks.declared_above(view, route.earlier_views) if view is route.view else []
-            found = [(limit, False) for limit in above]
-            found += [(limit, True) for limit in marks.enforced_by(view)]
-            found = [(limit, wraps) for limit, wraps in found if gate._owns(limit)]
-            own += [(limit, (*where, nth), wraps) for nth, (limit, wraps) in enumerate(found)]
 
-        inherited = []
-        if (
-            gate._default
-            and route.reaches_view
-            and not any(limit.covers(method) for limit, _, _ in own)
-        ):
-            inherited.append((gate._default, (*place, "default"), False))
-        for label, group in route.groups:
-            if gate in marks.marks_on(group).exempt_from:
-                inherited.clear()
-            limits = enumerate(filter(gate._owns, marks.marks_on(group).limits))
-            inherited += [(limit, ("group", label, nth), False) for nth, limit in limits]
-        if not any(
-            marks.is_exempt(view, gate) for view in (route.view_class, *(view for view, _ in views))
-        ):
-            yield from inherited
-        yield from own
+def _limits(gate: BaseGate[Any], route: Route, method: str) -> Iterator[tuple[Limit, Place, bool]]:
+    """Each limit, its place, and whether the request will pass through its wrapper."""
+    views = [(route.view, route.place)]
+    if cls := route.view_class:
+        handler = "get" if method == "HEAD" and not hasattr(cls, "head") else method.lower()
+        handler = "options" if method == PREFLIGHT else handler
+        views.append((getattr(cls, gate._dispatch_method, None), (*route.place, "class")))
+        views.append((getattr(cls, handler, None), ("method", route.path, handler)))
 
-    def _budget(self, limit: Limit, place: Place) -> Budget:
-        if limit.name is not None and isinstance(limit.rate, Rate):
-            check_same_rate(
-                limit.name, limit.rate, self._named_rates.setdefault(limit.name, limit.rate)
-            )
-        identity = place if limit.name is None else limit.name
-        in_store = (self._prefix, identity) if self._prefix else identity
-        return Budget(self._store, self.gate._options, in_store, limit.name)
+    own = []
+    for view, place in views if route.reaches_view else ():
+        above = marks.declared_above(view, route.earlier_views) if view is route.view else []
+        found = [(limit, False) for limit in above if gate._owns(limit)]
+        found += [(limit, True) for limit in marks.enforced_by(view) if gate._owns(limit)]
+        own += [(limit, (*place, nth), wraps) for nth, (limit, wraps) in enumerate(found)]
+
+    inherited: list[tuple[Limit, Place, bool]] = []
+    if gate._default and route.reaches_view and not any(limit.covers(method) for limit, *_ in own):
+        inherited.append((gate._default, (*route.place, "default"), False))
+    for label, group in route.groups:
+        if gate in marks.marks_on(group).exempt_from:
+            inherited.clear()
+        limits = enumerate(filter(gate._owns, marks.marks_on(group).limits))
+        inherited += [(limit, ("group", label, nth), False) for nth, limit in limits]
+    if not any(marks.is_exempt(view, gate) for view, _ in [*views, (route.view_class, ())]):
+        yield from inherited
+    yield from own
 
 
 def check_same_rate(name: str, rate: Rate, other: Rate) -> None:

@@ -71,11 +71,9 @@ pub struct Worth(u64);
 
 impl Worth {
     #[inline(always)]
-    pub fn new(expires: Micros, used: u64, limit: u64) -> Worth {
-        // The high bits of a positive float sort as the float does.
-        let share = (used as i64 as f32 / limit as i64 as f32).to_bits() >> 15;
-        let expires = expires.min(1 << 54) + 255;
-        Worth((expires << 8) as u64 & !LOW | u64::from(share) & LOW)
+    pub fn new(expires: Micros, share: u16) -> Worth {
+        let rounded_up = expires.min(1 << 54) + 255;
+        Worth((rounded_up << 8) as u64 & !LOW | u64::from(share))
     }
 
     fn expires(self) -> Micros {

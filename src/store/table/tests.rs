@@ -63,7 +63,7 @@ fn a_death_at_any_point_leaves_every_key_whole() {
                 stored.copy_from_slice(&state);
                 Some((0, None))
             }),
-            None => table.put(id(key), &state, Worth::new(SECOND, 1, 1), 0),
+            None => table.put(id(key), &state, Worth::new(SECOND, 1), 0),
         }));
         if let Ok(dropped) = finished {
             assert_eq!(dropped, Some(0));
@@ -88,7 +88,7 @@ fn a_death_at_any_point_leaves_every_key_whole() {
 fn the_expired_go_first_then_the_least_used_then_the_newest() {
     let mut table = Table(File(vec![0; 1024]));
     let put = |table: &mut Table<File>, key, expires, used, now| {
-        table.put(id(key), &[0; 3], Worth::new(expires, used, 10), now).unwrap()
+        table.put(id(key), &[0; 3], Worth::new(expires, used), now).unwrap()
     };
     for key in 0..100 {
         put(&mut table, key, SECOND, 10, 0);
@@ -116,7 +116,7 @@ fn no_content_panics_or_hangs() {
         let worked = match random.u8(..8) {
             0 => table.recover(),
             1 => table.tidy(now).map(drop),
-            _ => table.put(id(key), &[1; 4], Worth::new(now + 50, 1, 2), now).map(drop),
+            _ => table.put(id(key), &[1; 4], Worth::new(now + 50, 1), now).map(drop),
         };
         if worked.is_none() {
             faults += 1;
