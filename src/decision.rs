@@ -15,6 +15,8 @@ pub struct Outcome {
     /// Until this request's turn to leave a leaky bucket.
     pub delay: Micros,
     pub receipt: Receipt,
+    /// The store had failed, and `on_error` decided in its place.
+    pub stood_in: bool,
 }
 
 /// Enough to tell later how much of a charge still counts.

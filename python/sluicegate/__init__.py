@@ -8,6 +8,7 @@ from sluicegate._native import (
     ManualClock,
     SlidingWindowCounter,
     SlidingWindowLog,
+    StoreError,
     TokenBucket,
     __version__,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "ManualClock",
     "SlidingWindowCounter",
     "SlidingWindowLog",
+    "StoreError",
     "TokenBucket",
     "__version__",
 ]

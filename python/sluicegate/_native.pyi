@@ -21,10 +21,13 @@ __all__ = [
     "SlidingWindowCounter",
     "SlidingWindowLog",
     "Store",
+    "StoreError",
     "Ticket",
     "TokenBucket",
     "__version__",
     "check_cost",
+    "remove_if_unused",
+    "shared_path_prefixes",
 ]
 __version__: str
 
@@ -41,6 +44,9 @@ class _Options(TypedDict, total=False):
     release_gil: bool
     max_memory: int | None
     on_error: _OnError
+
+class StoreError(OSError):
+    """A store cannot be opened, or has failed under `on_error="raise"`."""
 
 @final
 class ManualClock:
@@ -201,3 +207,5 @@ class Ticket:
     def send(self, message: Mapping[str, Any]) -> Awaitable[None]: ...
 
 def check_cost(cost: object) -> None: ...
+def shared_path_prefixes() -> list[str]: ...
+def remove_if_unused(path: str) -> None: ...

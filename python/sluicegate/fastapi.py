@@ -21,9 +21,10 @@ from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sluicegate._gate.base import BaseGate, is_called_from
+from sluicegate._gate.base import BaseGate
 from sluicegate._gate.limit import PREFLIGHT, is_async, is_preflight, result_of
 from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage, Visit
+from sluicegate._gate.process import is_called_from
 from sluicegate._starlette_routes import RouteMap, trace
 
 __all__ = ["Gate"]
@@ -60,6 +61,9 @@ class Gate(BaseGate[Starlette]):
             raise RuntimeError("a Gate cannot be attached to an app that has already started")
         # Innermost, so that a refusal passes out through CORS and the rest.
         app.user_middleware.append(Middleware(_entrance, site=_Site(app)))
+
+    def _app_name(self, app: Starlette) -> str:
+        return str(getattr(app, "title", ""))
 
     def _is_group(self, target: object) -> bool:
         return isinstance(target, (Starlette, Router, Mount, Host))
@@ -117,7 +121,7 @@ class Gate(BaseGate[Starlette]):
         return await self._hold(visit.charge(visit.scope, terms))
 
     async def _hold(self, delay: float | None) -> bool:
-        if delay and self._really_waits:
+        if delay and self._storage.really_waits:
             await anyio.sleep(delay)
         return delay is not None
 
@@ -148,7 +152,7 @@ class Gate(BaseGate[Starlette]):
         for app in (visit.scope["app"], visit.site.app):
             if handler := app.exception_handlers.get(429):
                 headers = {"Retry-After": str(visit.retry_after)} if visit.retry_after else {}
-                handle = handler if is_async(handler) else partial(run_in_threadpool, handler)
+                handle: Any = handler if is_async(handler) else partial(run_in_threadpool, handler)
                 return cast(
                     ASGIApp, await handle(request, HTTPException(429, visit.detail, headers))
                 )

@@ -12,9 +12,10 @@ from flask import Blueprint, Flask, Request
 from werkzeug.exceptions import TooManyRequests
 
 from sluicegate._gate import marks
-from sluicegate._gate.base import BaseGate, is_called_from
+from sluicegate._gate.base import BaseGate
 from sluicegate._gate.limit import PREFLIGHT, is_preflight
 from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage, Visit
+from sluicegate._gate.process import is_called_from
 
 __all__ = ["Gate"]
 
@@ -31,6 +32,9 @@ class Gate(BaseGate[Flask]):
         if not isinstance(app, Flask):
             raise TypeError(f"this Gate needs a Flask app, not {type(app).__name__}")
         _wrap_methods(app)
+
+    def _app_name(self, app: Flask) -> str:
+        return app.name
 
     def _is_group(self, target: object) -> bool:
         return isinstance(target, (Flask, Blueprint))
@@ -78,7 +82,7 @@ class Gate(BaseGate[Flask]):
             )
 
     def _hold(self, delay: float | None) -> bool:
-        if delay and self._really_waits:
+        if delay and self._storage.really_waits:
             time.sleep(delay)
         return delay is not None
 

@@ -22,7 +22,7 @@ fn limiter(
         let given = given.map(|(name, value)| format!("{name}={}", shown(value)));
         PyValueError::new_err(format!("invalid {}: {why}", given.join(", ")))
     })?;
-    Ok(Limiter::with_rules(vec![rule], options)?.into())
+    Ok(Limiter::with_rules(given[0].1.py(), vec![rule], options)?.into())
 }
 
 fn bucket(

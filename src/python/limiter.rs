@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use pyo3::{PyTraverseError, PyVisit};
@@ -29,9 +29,18 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn with_rules(rules: Vec<Rule>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Limiter> {
+    pub fn with_rules(
+        py: Python<'_>,
+        rules: Vec<Rule>,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Limiter> {
         let options = Options::read(options)?;
-        let store = PyStore::open(&options)?;
+        if options.name.is_none() && options.needs_name()? {
+            return Err(PyValueError::new_err(
+                "a limiter on a store outside this process needs name=, by which other processes find it",
+            ));
+        }
+        let store = PyStore::open(py, &options)?;
         let digest =
             store.store.limit_digest(&Key::text(options.name.unwrap_or_default().into_bytes()));
         Ok(Limiter {
@@ -95,7 +104,7 @@ impl Limiter {
         algorithm: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        Limiter::with_rules(args::rules(rate, algorithm)?, options)
+        Limiter::with_rules(rate.py(), args::rules(rate, algorithm)?, options)
     }
 
     /// Spends the tokens if they fit, and says whether they did.
@@ -154,8 +163,8 @@ impl Limiter {
         self.store.read_clock(py)?;
         let store = &self.store.store;
         let fits = py.detach(|| store.take_each(&self.rules, &digests, tokens.or_one()));
-        self.store.log_notice(py)?;
-        PyList::new(py, fits)
+        self.store.log_notices(py)?;
+        PyList::new(py, fits?)
     }
 
     /// `consume`, with the details.

@@ -3,6 +3,7 @@
 mod algorithms;
 mod args;
 mod clock;
+mod compat;
 mod decision;
 mod key;
 mod limiter;
@@ -24,9 +25,14 @@ mod _native {
         decision::Decision,
         limiter::Limiter,
         request::{HttpOptions, KeySource},
-        store::PyStore,
+        store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},
         ticket::{Budget, Rate, Ticket, check_cost},
     };
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        super::compat::register(module)
+    }
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

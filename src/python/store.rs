@@ -1,10 +1,12 @@
 //! Opening a store from Python's options, and calling it with or without the GIL.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyOSError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
@@ -12,7 +14,35 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::args::{text, whole, wrong_type, wrong_value};
 use super::clock::{ManualClock, unix_nanos};
 use crate::clock::Clock;
-use crate::store::{Action, Charge, DEFAULT_MEMORY_BYTES, MIN_BYTES, Memory, Report, Store};
+use crate::store::{
+    self, Action, Backend, Charge, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError,
+    Report, Store, shared,
+};
+
+pyo3::create_exception!(
+    sluicegate,
+    StoreError,
+    PyOSError,
+    "A store cannot be opened, or has failed under on_error=\"raise\"."
+);
+
+impl From<store::StoreError> for PyErr {
+    fn from(error: store::StoreError) -> PyErr {
+        StoreError::new_err(error.0)
+    }
+}
+
+/// For each folder that may hold shared stores, the start of the path of this user's.
+#[pyfunction]
+pub fn shared_path_prefixes() -> Vec<OsString> {
+    shared::folders().into_iter().map(PathBuf::into_os_string).collect()
+}
+
+/// Removes a shared store's file unless a process has it open.
+#[pyfunction]
+pub fn remove_if_unused(path: PathBuf) -> PyResult<()> {
+    Ok(shared::remove_if_unused(&path)?)
+}
 
 /// The options that limiters and gates have in common.
 #[derive(Default)]
@@ -21,6 +51,7 @@ pub struct Options<'py> {
     pub name: Option<String>,
     clock: Option<Bound<'py, PyAny>>,
     max_memory: Option<u64>,
+    on_error: OnError,
     pub keep_gil: bool,
 }
 
@@ -58,10 +89,13 @@ impl<'py> Options<'py> {
                 }
                 "on_error" => {
                     const WANTED: &str = "\"local\", \"allow\", \"deny\" or \"raise\"";
-                    if !["local", "allow", "deny", "raise"].contains(&text(option, WANTED, &value)?)
-                    {
-                        return Err(wrong_value(option, WANTED, &value));
-                    }
+                    options.on_error = match text(option, WANTED, &value)? {
+                        "local" => OnError::Local,
+                        "allow" => OnError::Allow,
+                        "deny" => OnError::Deny,
+                        "raise" => OnError::Raise,
+                        _ => return Err(wrong_value(option, WANTED, &value)),
+                    };
                 }
                 _ => {
                     return Err(PyTypeError::new_err(format!(
@@ -71,6 +105,29 @@ impl<'py> Options<'py> {
             }
         }
         Ok(options)
+    }
+
+    /// Whether the store lies outside this process, where only a name can tell limiters apart.
+    pub fn needs_name(&self) -> PyResult<bool> {
+        Ok(!matches!(self.location()?, Location::Memory))
+    }
+
+    fn location(&self) -> PyResult<Location<'_>> {
+        self.url
+            .as_deref()
+            .map_or(Ok(Location::Memory), Location::parse)
+            .map_err(PyValueError::new_err)
+    }
+
+    fn backend(&self, py: Python<'_>) -> PyResult<Backend> {
+        match self.location()? {
+            Location::Memory => self.memory().map(Backend::Memory),
+            Location::Shared(name) => {
+                let opened = shared::open(name, self.max_memory)?;
+                opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
+                Ok(Backend::Shared(opened.shared))
+            }
+        }
     }
 
     /// Limiters with the same name and clock share their memory for as long as one of them lives.
@@ -108,15 +165,7 @@ pub struct PyStore {
 }
 
 impl PyStore {
-    pub fn open(options: &Options) -> PyResult<PyStore> {
-        if let Some(url) = options.url.as_ref().filter(|url| !url.eq_ignore_ascii_case("memory://"))
-        {
-            // Only the scheme is shown, since the rest may hold a password.
-            let scheme = url.split(':').next().unwrap_or_default();
-            return Err(PyValueError::new_err(format!(
-                "unknown store {scheme:?}; use \"memory://\""
-            )));
-        }
+    pub fn open(py: Python<'_>, options: &Options) -> PyResult<PyStore> {
         let (clock, callable) = match &options.clock {
             None => (Clock::Steady, None),
             Some(clock) => match clock.cast::<ManualClock>() {
@@ -124,7 +173,10 @@ impl PyStore {
                 Err(_) => (Clock::Given(Arc::default()), Some(clock.clone().unbind())),
             },
         };
-        Ok(PyStore { store: Store { memory: options.memory()?, clock }, callable })
+        Ok(PyStore {
+            store: Store { backend: options.backend(py)?, clock, on_error: options.on_error },
+            callable,
+        })
     }
 
     /// Applies `action`, and returns whether every rule had room. A wait always releases the GIL.
@@ -143,10 +195,9 @@ impl PyStore {
             true => store.try_apply(action, charges, report),
             false => py.detach(|| store.try_apply(action, charges, report)),
         };
-        let fits =
-            tried.unwrap_or_else(|_| py.detach(|| store.apply_when_free(action, charges, report)));
-        self.log_notice(py)?;
-        Ok(fits)
+        let fits = tried.or_else(|_| py.detach(|| store.apply(action, charges, report)));
+        self.log_notices(py)?;
+        Ok(fits?)
     }
 
     #[inline(always)]
@@ -160,10 +211,12 @@ impl PyStore {
     }
 
     #[inline(always)]
-    pub fn log_notice(&self, py: Python<'_>) -> PyResult<()> {
-        match self.store.has_notice() {
-            true => self.store.take_notice().map_or(Ok(()), |notice| super::warn(py, &notice)),
-            false => Ok(()),
+    pub fn log_notices(&self, py: Python<'_>) -> PyResult<()> {
+        match self.store.notices() {
+            notices if notices.any() => {
+                notices.take().iter().try_for_each(|line| super::warn(py, line))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -183,8 +236,8 @@ impl PyStore {
 impl PyStore {
     #[new]
     #[pyo3(signature = (**options))]
-    fn new(options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
-        PyStore::open(&Options::read(options)?)
+    fn new(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        PyStore::open(py, &Options::read(options)?)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

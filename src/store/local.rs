@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::notice::Losses;
+use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
 use super::{Action, Charge, Report};
 use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
@@ -31,7 +31,7 @@ pub trait Shards {
     fn try_lock(&self, shard: usize) -> Result<Table<Self::Locked<'_>>, Busy>;
     /// Never goes back from one holder of a shard to the next.
     fn now(&self) -> Micros;
-    fn losses(&self) -> &Losses;
+    fn notices(&self) -> &Notices;
 }
 
 /// How many shards `bytes` are split into.
@@ -184,7 +184,7 @@ impl<'a, S: Shards> Visit<'a, S> {
                 Some(outcome) => return outcome,
                 None => table.clear(),
             }
-            self.shards.losses().damaged();
+            self.shards.notices().note(Event::Damaged);
         }
         Outcome::default()
     }
@@ -260,7 +260,7 @@ impl<'a, S: Shards> Visit<'a, S> {
     #[inline(always)]
     fn count_evicted(&self, keys: u64) {
         if keys > 0 {
-            self.shards.losses().evicted(keys);
+            self.shards.notices().evicted(keys);
         }
     }
 }

@@ -6,7 +6,7 @@ use memmap2::MmapMut;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::local::{self, Busy, MAX_SHARDS, Shards};
-use super::notice::Losses;
+use super::notice::Notices;
 use super::table::{self, Region, Table};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
@@ -26,7 +26,7 @@ struct Padded(Mutex<()>);
 pub struct Memory {
     pub secret: Digest,
     pub max_bytes: u64,
-    losses: Losses,
+    notices: Notices,
     boot_time: Micros,
     shard_words: usize,
     shards: Box<[UnsafeCell<Option<Box<Heap>>>]>,
@@ -43,7 +43,7 @@ impl Memory {
         Memory {
             secret: Digest::random(),
             max_bytes,
-            losses: Losses::default(),
+            notices: Notices::default(),
             boot_time: clock::boot_time(),
             shard_words: (max_bytes / 8 / count as u64).min(table::MAX_WORDS as u64) as usize,
             shards: (0..count).map(|_| UnsafeCell::new(None)).collect(),
@@ -78,8 +78,8 @@ impl Shards for Memory {
     }
 
     #[inline(always)]
-    fn losses(&self) -> &Losses {
-        &self.losses
+    fn notices(&self) -> &Notices {
+        &self.notices
     }
 }
 

@@ -1,8 +1,10 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 
 mod local;
+mod location;
 mod memory;
 mod notice;
+pub mod shared;
 mod table;
 
 use std::sync::Arc;
@@ -10,13 +12,16 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, SECOND};
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
 use crate::rule::Rule;
 use local::Shards;
 pub use local::{Busy, MIN_BYTES};
+pub use location::Location;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
+use notice::Notices;
+use shared::{Shared, Vigil};
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
 const KEYS_IN_ONE_STAY: usize = 256;
@@ -65,16 +70,39 @@ impl Report for Outcomes {
     }
 }
 
+#[derive(Debug)]
+pub struct StoreError(pub String);
+
+/// What to do while a store fails.
+#[derive(Clone, Copy, Default)]
+pub enum OnError {
+    #[default]
+    Local,
+    Allow,
+    Deny,
+    Raise,
+}
+
+#[derive(Clone)]
+pub enum Backend {
+    Memory(Arc<Memory>),
+    Shared(Arc<Shared>),
+}
+
 #[derive(Clone)]
 pub struct Store {
-    pub memory: Arc<Memory>,
+    pub backend: Backend,
     pub clock: Clock,
+    pub on_error: OnError,
 }
 
 impl Store {
     /// What the keys of the limit called `name` are digested with.
     pub fn limit_digest(&self, name: &Key) -> Digest {
-        self.memory.secret.of(name)
+        match &self.backend {
+            Backend::Memory(memory) => memory.secret.of(name),
+            Backend::Shared(shared) => shared.secret.of(name),
+        }
     }
 
     /// Whether every rule had room. Does nothing if that would mean waiting.
@@ -85,58 +113,136 @@ impl Store {
         charges: &[Charge],
         report: &mut impl Report,
     ) -> Result<bool, Busy> {
-        local::try_apply(&*self.memory, &self.clock, action, charges, report)
+        match &self.backend {
+            Backend::Memory(memory) => {
+                local::try_apply(&**memory, &self.clock, action, charges, report)
+            }
+            Backend::Shared(shared) => self.try_apply_shared(shared, action, charges, report),
+        }
     }
 
-    /// Carries on where `try_apply` found a shard busy, waiting as long as it must.
+    #[inline(never)]
+    fn try_apply_shared(
+        &self,
+        shared: &Shared,
+        action: Action,
+        charges: &[Charge],
+        report: &mut impl Report,
+    ) -> Result<bool, Busy> {
+        if let Action::Refund([Outcome { stood_in: true, .. }, ..]) = action {
+            return local::try_apply(&shared.stand_in, &self.clock, action, charges, report);
+        }
+        let fits = local::try_apply(shared, &self.clock, action, charges, report);
+        shared.check_for_recovery();
+        fits
+    }
+
+    /// The same, waiting as long as it must. If the store fails, `on_error` decides.
     #[cold]
-    pub fn apply_when_free(
+    pub fn apply(
         &self,
         action: Action,
         charges: &[Charge],
         report: &mut impl Report,
-    ) -> bool {
-        let mut tries = 0;
+    ) -> Result<bool, StoreError> {
+        let (mut tries, mut vigil) = (0, Vigil::default());
         loop {
-            match tries {
-                0..8 => (0..2 << tries).for_each(|_| std::hint::spin_loop()),
-                8..16 => std::thread::yield_now(),
-                _ => std::thread::sleep(Duration::from_micros(50)),
+            match (self.try_apply(action, charges, report), &self.backend) {
+                (Ok(fits), _) => return Ok(fits),
+                (Err(_), Backend::Memory(_)) => {}
+                (Err(busy), Backend::Shared(shared)) => {
+                    if let Err(error) = shared.watch(busy, &mut vigil) {
+                        return self.stand_in(&shared.stand_in, error, action, charges, report);
+                    }
+                }
             }
-            tries = 16.min(tries + 1);
-            if let Ok(fits) = self.try_apply(action, charges, report) {
-                return fits;
+            back_off(&mut tries);
+        }
+    }
+
+    /// Decides as `on_error` says.
+    fn stand_in(
+        &self,
+        memory: &Memory,
+        error: StoreError,
+        action: Action,
+        charges: &[Charge],
+        report: &mut impl Report,
+    ) -> Result<bool, StoreError> {
+        let rules = charges.iter().flat_map(|charge| charge.rules);
+        let mut outcomes = Outcomes::new();
+        match (self.on_error, action) {
+            // The charge is out of reach, and expires by itself.
+            (_, Action::Refund(_)) => {}
+            (OnError::Raise, _) => return Err(error),
+            (OnError::Allow, _) => {
+                outcomes.extend(rules.map(|rule| Outcome {
+                    fits: true,
+                    remaining: rule.limit,
+                    ..Outcome::default()
+                }));
+            }
+            (OnError::Deny, _) => {
+                outcomes.extend(rules.map(|_| Outcome {
+                    retry_after: SECOND,
+                    reset_after: SECOND,
+                    ..Outcome::default()
+                }));
+            }
+            (OnError::Local, _) => {
+                let mut tries = 0;
+                while local::try_apply(memory, &self.clock, action, charges, &mut outcomes).is_err()
+                {
+                    back_off(&mut tries);
+                }
             }
         }
+        outcomes.iter().for_each(|outcome| report.push(Outcome { stood_in: true, ..*outcome }));
+        Ok(outcomes.iter().all(|outcome| outcome.fits))
     }
 
     /// Takes `tokens` for each key in turn, waiting where it must.
-    pub fn take_each(&self, rules: &[Rule], keys: &[Digest], tokens: u64) -> Vec<bool> {
+    pub fn take_each(
+        &self,
+        rules: &[Rule],
+        keys: &[Digest],
+        tokens: u64,
+    ) -> Result<Vec<bool>, StoreError> {
         let mut fits = Vec::with_capacity(keys.len());
         for keys in keys.chunks(KEYS_IN_ONE_STAY) {
-            if let [rule] = rules
-                && local::try_take_each(&*self.memory, &self.clock, rule, keys, tokens, &mut fits)
-                    .is_ok()
-            {
-                continue;
-            }
-            for &key in keys {
-                let charges = [Charge { rules, key, tokens }];
-                let tried = self.try_apply(Action::Take, &charges, &mut ());
-                fits.push(
-                    tried.unwrap_or_else(|_| self.apply_when_free(Action::Take, &charges, &mut ())),
-                );
+            let in_one_stay = match (&self.backend, rules) {
+                (Backend::Memory(memory), [rule]) => {
+                    local::try_take_each(&**memory, &self.clock, rule, keys, tokens, &mut fits)
+                        .is_ok()
+                }
+                (Backend::Shared(shared), [rule]) => {
+                    local::try_take_each(&**shared, &self.clock, rule, keys, tokens, &mut fits)
+                        .is_ok()
+                }
+                _ => false,
+            };
+            for &key in keys.iter().filter(|_| !in_one_stay) {
+                fits.push(self.apply(Action::Take, &[Charge { rules, key, tokens }], &mut ())?);
             }
         }
-        fits
+        Ok(fits)
     }
 
     #[inline(always)]
-    pub fn has_notice(&self) -> bool {
-        self.memory.losses().has_notice()
+    pub fn notices(&self) -> &Notices {
+        match &self.backend {
+            Backend::Memory(memory) => memory.notices(),
+            Backend::Shared(shared) => shared.notices(),
+        }
     }
+}
 
-    pub fn take_notice(&self) -> Option<String> {
-        self.memory.losses().take_notice()
+/// Waits a little longer each time. It never parks, since that is not safe across a fork.
+fn back_off(tries: &mut u32) {
+    match *tries {
+        0..8 => (0..2 << *tries).for_each(|_| std::hint::spin_loop()),
+        8..16 => std::thread::yield_now(),
+        _ => std::thread::sleep(Duration::from_micros(50)),
     }
+    *tries = 16.min(*tries + 1);
 }

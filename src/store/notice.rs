@@ -1,52 +1,69 @@
 //! What a store has to tell the log. It is kept here until a caller holds no lock and can say it.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crate::clock::{self, SECOND};
 
-/// Live keys that a store has lost.
+#[derive(Clone, Copy)]
+pub enum Event {
+    Full = 1,
+    Damaged = 2,
+    Failed = 4,
+    Recovered = 8,
+}
+
 #[derive(Default)]
-pub struct Losses {
+pub struct Notices {
+    unsaid: AtomicU32,
     evicted: AtomicU64,
-    damaged: AtomicBool,
-    unreported: AtomicBool,
     quiet_until: AtomicI64,
 }
 
-impl Losses {
+impl Notices {
+    #[cold]
+    pub fn note(&self, event: Event) {
+        self.unsaid.fetch_or(event as u32, Relaxed);
+    }
+
+    /// Counts live keys that were dropped, and has that said at most once a minute.
     #[cold]
     pub fn evicted(&self, keys: u64) {
         self.evicted.fetch_add(keys, Relaxed);
-        if clock::uptime() >= self.quiet_until.load(Relaxed) {
-            self.unreported.store(true, Relaxed);
+        let now = clock::uptime();
+        if now >= self.quiet_until.load(Relaxed) {
+            self.quiet_until.store(now + 60 * SECOND, Relaxed);
+            self.note(Event::Full);
         }
-    }
-
-    #[cold]
-    pub fn damaged(&self) {
-        self.damaged.store(true, Relaxed);
-        self.evicted(0);
     }
 
     #[inline(always)]
-    pub fn has_notice(&self) -> bool {
-        self.unreported.load(Relaxed)
+    pub fn any(&self) -> bool {
+        self.unsaid.load(Relaxed) != 0
     }
 
-    /// A line for the log, at most once a minute.
-    pub fn take_notice(&self) -> Option<String> {
-        if !self.unreported.swap(false, Relaxed) {
-            return None;
-        }
-        self.quiet_until.store(clock::uptime() + 60 * SECOND, Relaxed);
-        Some(if self.damaged.swap(false, Relaxed) {
-            "part of the store was damaged and has been emptied; its keys start afresh".into()
-        } else {
-            format!(
+    #[cold]
+    pub fn take(&self) -> Vec<String> {
+        let unsaid = self.unsaid.swap(0, Relaxed);
+        let events = [Event::Full, Event::Damaged, Event::Failed, Event::Recovered];
+        events
+            .into_iter()
+            .filter(|event| unsaid & *event as u32 != 0)
+            .map(|event| self.line(event))
+            .collect()
+    }
+
+    fn line(&self, event: Event) -> String {
+        match event {
+            Event::Full => format!(
                 "the store is full, and has dropped {} live keys so far, the least used first; \
                  a larger max_memory would keep them",
                 self.evicted.load(Relaxed)
-            )
-        })
+            ),
+            Event::Damaged => "part of the store was damaged, so its keys start afresh".into(),
+            Event::Failed => "a process has stopped while it holds part of the shared store; \
+                              on_error applies to those keys until it moves on or ends"
+                .into(),
+            Event::Recovered => "the store has recovered".into(),
+        }
     }
 }

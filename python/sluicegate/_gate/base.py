@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
-import traceback
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,7 +14,8 @@ from sluicegate import keys
 from sluicegate._gate import marks
 from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name, is_async
 from sluicegate._gate.plan import NO_PLAN, Account, Planner, Stage, Visit, check_same_rate
-from sluicegate._native import Decision, HttpOptions, ManualClock, Rate, Store
+from sluicegate._gate.storage import Storage
+from sluicegate._native import Decision, HttpOptions, Rate
 
 if TYPE_CHECKING:
     from sluicegate._native import _OnError, _Proxies
@@ -45,13 +44,7 @@ class BaseGate(ABC, Generic[App]):
         clock: Callable[[], float] | None = None,
         enabled: bool = True,
     ) -> None:
-        if store is None and clock is None:
-            store = os.environ.get("SLUICEGATE_STORE", "").strip() or None
-        self._open_store = functools.partial(Store, store=store, clock=clock, on_error=on_error)
-        self._open_store()  # Bad options need not wait for an app.
-        self._ends_with_the_app = store is None and clock is None
-        self._really_waits = not isinstance(clock, ManualClock)
-        self._name = check_name(name)
+        self._storage = Storage(store, check_name(name), clock, on_error)
         self._options = HttpOptions(trusted_proxies, headers)
         self._key = keys.client_address if key is None else key
         check_callable("key", self._key, "request")
@@ -83,7 +76,7 @@ class BaseGate(ABC, Generic[App]):
             self._hook_into(app)
         accounts = marks.writable_marks_on(app).accounts
         if not any(account.gate is self for account in accounts):
-            accounts.append(Account(self, self._open_store(), (self._name,) if self._name else ()))
+            accounts.append(Account(self, self._storage.for_app(self._app_name(app))))
             self._was_attached = True
             Planner.forget_all()
 
@@ -210,16 +203,19 @@ class BaseGate(ABC, Generic[App]):
             raise RuntimeError(not_attached("a route"))
 
     def _check_lasting(self, rate: Rate) -> Rate:
-        if self._ends_with_the_app and rate.outlasts_deploys:
+        if self._storage.ends_with_the_app and rate.outlasts_deploys:
             raise ValueError(
                 f'the quota "{rate}" would be lost each time that the app restarts; give the Gate '
-                'a store that lasts, or store="memory://" if that loss is acceptable'
+                'a store that lasts, such as store="shared://quotas"'
             )
         return rate
 
     @abstractmethod
     def _hook_into(self, app: App) -> None:
         """Called for the first gate on each app."""
+
+    @abstractmethod
+    def _app_name(self, app: App) -> str: ...
 
     @abstractmethod
     def _is_group(self, target: object) -> bool: ...
@@ -251,8 +247,3 @@ def not_attached(what: str) -> str:
     return (
         f"{what} has a limit from a Gate that is not attached to this app; call gate.init_app(app)"
     )
-
-
-def is_called_from(*modules: str) -> bool:
-    frames = traceback.walk_stack(sys._getframe(1))
-    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)

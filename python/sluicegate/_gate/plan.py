@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from sluicegate._gate import marks
 from sluicegate._gate.limit import PREFLIGHT, Limit, Term
-from sluicegate._native import Budget, HttpOptions, Rate, Store, Ticket
+from sluicegate._native import Budget, HttpOptions, Rate, Ticket
 
 if TYPE_CHECKING:
     from sluicegate._gate.base import BaseGate
+    from sluicegate._gate.storage import Space
 
 # Clients can invent methods, so plans for others are not kept.
 _USUAL_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", PREFLIGHT}
@@ -101,25 +103,23 @@ class Visit(Ticket):
 class Account:
     """Where one gate keeps the usage of one app."""
 
-    def __init__(self, gate: BaseGate[Any], store: Store, prefix: Place) -> None:
+    def __init__(self, gate: BaseGate[Any], space: Space) -> None:
         self.gate = gate
-        self._store = store
-        self._prefix = prefix
+        self._space = space
         self._named_rates: dict[str, Rate] = {}
 
     def budget(self, limit: Limit, place: Place) -> Budget:
         name, rate = limit.name, limit.rate
         if name is not None and isinstance(rate, Rate):
             check_same_rate(name, rate, self._named_rates.setdefault(name, rate))
-        identity = place if name is None else name
-        in_store = (self._prefix, identity) if self._prefix else identity
-        return Budget(self._store, self.gate._options, in_store, name)
+        store, identity = self._space.locate(place if name is None else name)
+        return Budget(store, self.gate._options, identity, name)
 
 
 class Planner:
     """An app's plans."""
 
-    _in_use: weakref.WeakSet[Planner] = weakref.WeakSet()
+    _in_use: ClassVar[weakref.WeakSet[Planner]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self.plans: dict[tuple[Hashable, str | None], Plan] = {}
@@ -142,6 +142,11 @@ class Planner:
             self.plans[route_id, method] = plan
             self._in_use.add(self)
         return plan
+
+
+if hasattr(os, "register_at_fork"):
+    # The child may be a test runner's worker, with budgets of its own.
+    os.register_at_fork(after_in_child=Planner.forget_all)
 
 
 def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None:

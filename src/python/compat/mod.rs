@@ -1,0 +1,7 @@
+//! The native parts of the drop-in modules.
+
+use pyo3::prelude::*;
+
+pub fn register(_native: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! Store URLs.
+
+const MAX_NAME: usize = 100;
+
+pub enum Location<'a> {
+    Memory,
+    Shared(&'a str),
+}
+
+impl Location<'_> {
+    pub fn parse(url: &str) -> Result<Location<'_>, String> {
+        const CHOICES: &str = "use \"memory://\" or \"shared://name\"";
+        let Some((scheme, rest)) = url.trim().split_once("://") else {
+            return Err(format!("the store is not a URL; {CHOICES}"));
+        };
+        match &*scheme.to_ascii_lowercase() {
+            "memory" if rest.is_empty() => Ok(Location::Memory),
+            "memory" => {
+                Err("\"memory://\" takes nothing after it; to name a limiter, pass name=".into())
+            }
+            "shared" => {
+                let name = rest.strip_suffix('/').unwrap_or(rest);
+                let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+                match (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain) {
+                    true => Ok(Location::Shared(name)),
+                    false => Err(format!(
+                        "a shared store needs a name of 1 to {MAX_NAME} letters, digits, dots, \
+                         hyphens or underscores, as in \"shared://my-app\""
+                    )),
+                }
+            }
+            // Only the scheme is shown, since the rest may hold a password.
+            _ => Err(format!("unknown store scheme {scheme:?}; {CHOICES}")),
+        }
+    }
+}

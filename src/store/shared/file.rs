@@ -1,0 +1,200 @@
+//! Finding, making and removing a shared store's file.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::layout::{self, Found, LEASES, Layout, SETUP, VERSION};
+use super::{DEFAULT_BYTES, Shared, system};
+use crate::store::StoreError;
+
+const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Closing any descriptor of a file ends this process's locks on it, so each is opened only once.
+/// Callers hold the GIL, or are attached to Python, so this is never held across a fork.
+static OPEN: Mutex<BTreeMap<PathBuf, Weak<Shared>>> = Mutex::new(BTreeMap::new());
+
+pub struct Opened {
+    pub shared: Arc<Shared>,
+    pub warnings: Vec<String>,
+}
+
+/// For each folder that may hold stores, best first, the start of the path of this user's.
+pub fn folders() -> Vec<PathBuf> {
+    let memory = cfg!(target_os = "linux").then(|| PathBuf::from("/dev/shm"));
+    let all = memory.into_iter().chain([std::env::temp_dir()]);
+    all.map(|folder| folder.join(format!("sluicegate-{}-", system::user()))).collect()
+}
+
+/// Opens the store called `name`, making it if need be, as widely shared as this machine allows.
+pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
+    let mut paths = folders();
+    paths.iter_mut().for_each(|path| path.as_mut_os_string().push(name));
+    // Wherever the first process had to put it, the others follow.
+    paths.sort_by_key(|path| path.symlink_metadata().is_err());
+
+    let mut open = OPEN.lock();
+    open.retain(|_, shared| shared.strong_count() > 0);
+    let wanted = Layout::within(max_bytes.unwrap_or(DEFAULT_BYTES));
+    let mut warnings = Vec::new();
+    let mut obstacles = Vec::new();
+    for path in &paths {
+        let known = open.get(path).and_then(Weak::upgrade);
+        let shared = match known.filter(|shared| is_current(shared, path)) {
+            Some(shared) => shared,
+            None => match open_at(path, wanted, &mut warnings) {
+                Ok(shared) => Arc::new(shared),
+                // Going elsewhere would split the limit with those who can use this file.
+                Err(error) if path.symlink_metadata().is_ok() => {
+                    return Err(StoreError(format!(
+                        "cannot use the shared store {}: {error}",
+                        path.display()
+                    )));
+                }
+                Err(error) => {
+                    obstacles.push(format!("{}: {error}", path.display()));
+                    continue;
+                }
+            },
+        };
+        if !obstacles.is_empty() {
+            warnings.push(format!(
+                "sharing limits through {}, having failed at {}",
+                path.display(),
+                obstacles.join(", ")
+            ));
+        }
+        if max_bytes.is_some() && shared.mapping.layout() != wanted {
+            let (path, bytes) = (path.display(), shared.mapping.layout().bytes());
+            warnings.push(format!(
+                "{path} keeps its size of {bytes} bytes; remove it for a new max_memory to apply"
+            ));
+        }
+        open.insert(path.clone(), Arc::downgrade(&shared));
+        return Ok(Opened { shared, warnings });
+    }
+
+    let obstacles = obstacles.join(", ");
+    if let Some(shared) = open.get(Path::new(name)).and_then(Weak::upgrade) {
+        return Ok(Opened { shared, warnings });
+    }
+    let anonymous = system::anonymous_file().and_then(|file| {
+        let secret = layout::format(&file, wanted)?;
+        layout::attach(file, wanted, secret)
+    });
+    let shared = Arc::new(
+        anonymous.map_err(|_| StoreError(format!("cannot make a shared store: {obstacles}")))?,
+    );
+    warnings.push(format!(
+        "sharing limits only with processes forked from this one, having failed at {obstacles}"
+    ));
+    open.insert(name.into(), Arc::downgrade(&shared));
+    Ok(Opened { shared, warnings })
+}
+
+/// Removes the store at `path` unless a process has it open.
+pub fn remove_if_unused(path: &Path) -> io::Result<()> {
+    let open = OPEN.lock();
+    if open.get(path).is_none_or(|shared| shared.strong_count() == 0) {
+        let file = open_private(path, false)?;
+        if system::try_claim(&file, SETUP)?
+            && !system::is_claimed(&file, LEASES)?
+            && is_at(&file, path)
+        {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
+fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Result<Shared> {
+    let file = lock_for_setup(path)?;
+    let (layout, secret) = match layout::read(&file)? {
+        Found::Store(layout, secret) => (layout, secret),
+        Found::OtherVersion(version) => {
+            return Err(io::Error::other(format!(
+                "it has format version {version}, and this release reads {VERSION}; \
+                 upgrade sluicegate, or remove the file to start afresh"
+            )));
+        }
+        found => {
+            if matches!(found, Found::Damaged) {
+                warnings
+                    .push(format!("{} was damaged, so its limits start afresh", path.display()));
+            }
+            let secret =
+                layout::format(&file, wanted).inspect_err(|_| _ = fs::remove_file(path))?;
+            (wanted, secret)
+        }
+    };
+    let shared = layout::attach(file, layout, secret)?;
+    system::release(&shared.file, SETUP)?;
+    Ok(shared)
+}
+
+fn lock_for_setup(path: &Path) -> io::Result<File> {
+    let deadline = Instant::now() + SETUP_TIMEOUT;
+    while Instant::now() < deadline {
+        let file = open_private(path, true)?;
+        if system::try_claim(&file, SETUP)? && is_at(&file, path) {
+            return Ok(file);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Err(io::Error::new(ErrorKind::TimedOut, "another process has stopped while opening it"))
+}
+
+/// Whether a store that this process has open is still the whole file at `path`.
+fn is_current(shared: &Shared, path: &Path) -> bool {
+    is_at(&shared.file, path)
+        && matches!(layout::read(&shared.file), Ok(Found::Store(_, secret)) if secret == shared.secret)
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    matches!((file.metadata(), path.symlink_metadata()), (Ok(open), Ok(named)) if identity(&open) == identity(&named))
+}
+
+#[cfg(unix)]
+fn identity(file: &Metadata) -> (u64, u64) {
+    use std::os::unix::fs::MetadataExt;
+    (file.dev(), file.ino())
+}
+
+#[cfg(windows)]
+fn identity(file: &Metadata) -> Option<std::time::SystemTime> {
+    file.created().ok()
+}
+
+/// Opens a file that only this user can have made or written to.
+fn open_private(path: &Path, create: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(create).truncate(false);
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+
+        let check = |found: Metadata| {
+            let fault = match found {
+                _ if found.uid() != system::user() => "another user owns it",
+                _ if !found.is_file() || found.nlink() > 1 => "it is a link, or not a plain file",
+                _ if found.mode() & 0o077 != 0 => "other users have access to it",
+                _ => return Ok(()),
+            };
+            Err(io::Error::new(
+                ErrorKind::PermissionDenied,
+                format!("{fault}; remove it, or use another name"),
+            ))
+        };
+        // Looking first gives the clearer error, and looking again leaves no time for a swap.
+        path.symlink_metadata().map_or(Ok(()), check)?;
+        let file = options.mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
+        check(file.metadata()?).map(|()| file)
+    }
+    #[cfg(windows)]
+    options.open(path)
+}

@@ -1,0 +1,160 @@
+//! The format of a shared store's file: a page of header, a page of locks, then the shards.
+//!
+//! Words are 64 bits, in the machine's byte order. `table` and `algorithm` describe a shard's.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::system::{self, Mapping};
+use super::{Memory, Shared};
+use crate::clock::{self, Micros};
+use crate::key::{Digest, Key};
+use crate::store::local::{self, MAX_SHARDS};
+use crate::store::table;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"sluicegt");
+/// Raise this with any change to what is stored, and migrate files of the versions before.
+pub const VERSION: u64 = 1;
+
+const PAGE: usize = 512;
+pub const FIRST_SHARD: usize = 2 * PAGE;
+/// `[magic, version, shards, words in each, secret, secret, check]`, which never change.
+const FIXED_WORDS: usize = 7;
+const BOOT_ID: usize = FIXED_WORDS;
+const BOOT_TIME: usize = BOOT_ID + 1;
+pub const NEXT_LEASE: usize = BOOT_TIME + 1;
+
+/// File locks go on bytes far past the end of the data. This one is held to open or remove a file.
+pub const SETUP: u64 = 1 << 40;
+pub const LEASES: Range<u64> = 2 << 40..3 << 40;
+/// No process ever has this lease.
+pub const DEAD_LEASE: u32 = u32::MAX;
+
+/// Each lock has a cache line to itself.
+#[inline(always)]
+pub fn lock(shard: usize) -> usize {
+    PAGE + 8 * shard
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Layout {
+    pub shards: usize,
+    shard_words: usize,
+}
+
+impl Layout {
+    pub fn within(bytes: u64) -> Layout {
+        let shards = local::shard_count(bytes);
+        let words = ((bytes / 8 - FIRST_SHARD as u64) / shards as u64).min(table::MAX_WORDS as u64);
+        Layout { shards, shard_words: words as usize / PAGE * PAGE }
+    }
+
+    #[inline(always)]
+    pub fn shard(self, shard: usize) -> Range<usize> {
+        let start = FIRST_SHARD + shard * self.shard_words;
+        start..start + self.shard_words
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.shard(self.shards).start as u64 * 8
+    }
+
+    fn header(self, secret: Digest) -> [u64; FIXED_WORDS] {
+        let sizes = [self.shards as u64, self.shard_words as u64];
+        let check = secret.of(&Key::text(bytemuck::bytes_of(&sizes))).0;
+        [MAGIC, VERSION, sizes[0], sizes[1], secret.0, secret.1, check]
+    }
+}
+
+pub enum Found {
+    Store(Layout, Digest),
+    Nothing,
+    Damaged,
+    OtherVersion(u64),
+}
+
+pub fn read(mut file: &File) -> io::Result<Found> {
+    let bytes = file.metadata()?.len();
+    let mut header = [0; FIXED_WORDS];
+    file.rewind()?;
+    match file.read_exact(bytemuck::bytes_of_mut(&mut header)) {
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+        _ => {}
+    }
+    let [magic, version, shards, shard_words, secret @ .., _] = header;
+    let secret = Digest(secret[0], secret[1]);
+    let layout = Layout { shards: shards as usize, shard_words: shard_words as usize };
+    let is_whole = shards.is_power_of_two()
+        && shards <= MAX_SHARDS as u64
+        && (PAGE as u64..=table::MAX_WORDS as u64).contains(&shard_words)
+        && header == layout.header(secret)
+        && bytes >= layout.bytes();
+    Ok(match bytes {
+        0 => Found::Nothing,
+        _ if is_whole => Found::Store(layout, secret),
+        16.. if magic == MAGIC && version != VERSION => Found::OtherVersion(version),
+        _ => Found::Damaged,
+    })
+}
+
+/// Makes the file an empty store. The header goes in last, so a half-made file is made again.
+pub fn format(file: &File, layout: Layout) -> io::Result<Digest> {
+    file.set_len(0)?;
+    file.set_len(layout.bytes())?;
+    reserve(file, 0..FIRST_SHARD)?;
+    for start in (0..layout.shards).map(|shard| layout.shard(shard).start) {
+        reserve(file, start..start + PAGE)?;
+    }
+    let secret = Digest::random();
+    system::write_at(file, bytemuck::bytes_of(&layout.header(secret)), 0)?;
+    Ok(secret)
+}
+
+/// Zeroes words through the file. On a full disk that is an error, where the first touch through
+/// the mapping would be a SIGBUS.
+pub fn reserve(file: &File, words: Range<usize>) -> io::Result<()> {
+    static ZEROS: [u64; 16 * PAGE] = [0; 16 * PAGE];
+    words.clone().step_by(ZEROS.len()).try_for_each(|at| {
+        let zeros = &ZEROS[..ZEROS.len().min(words.end - at)];
+        system::write_at(file, bytemuck::cast_slice(zeros), at as u64 * 8)
+    })
+}
+
+/// Maps a store, and takes a lease on it. The caller holds the set-up lock.
+pub fn attach(file: File, layout: Layout, secret: Digest) -> io::Result<Shared> {
+    let mapping = Mapping::new(&file, layout)?;
+    let words = mapping.atomics();
+    // Stored times are Unix times, so after a reboot only their link to the uptime is stale.
+    let boot_id = boot_id();
+    let rebooted = boot_id.is_none_or(|id| id != words[BOOT_ID].load(Relaxed));
+    let is_sane = (words[BOOT_TIME].load(Relaxed) as Micros).unsigned_abs() < 1 << 53;
+    if !is_sane || (rebooted && !system::is_claimed(&file, LEASES)?) {
+        words[BOOT_TIME].store(clock::boot_time() as u64, Relaxed);
+        for lock in (0..layout.shards).map(|shard| &words[lock(shard)]) {
+            if lock.load(Relaxed) & system::HOLDER != 0 {
+                lock.store(u64::from(DEAD_LEASE) << 32, Relaxed);
+            }
+        }
+        words[BOOT_ID].store(boot_id.unwrap_or(0), Relaxed);
+    }
+    system::count_forks();
+    let shared = Shared {
+        secret,
+        stand_in: Memory::new(layout.bytes()),
+        boot_time: words[BOOT_TIME].load(Relaxed) as Micros,
+        file,
+        mapping,
+        lease: AtomicU64::new(0),
+        stalled: Default::default(),
+        notices: Default::default(),
+    };
+    shared.ensure_lease()?;
+    Ok(shared)
+}
+
+fn boot_id() -> Option<u64> {
+    let id = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(Digest(0, 0).of(&Key::text(id)).0)
+}

@@ -1,0 +1,189 @@
+//! The store that the processes of one machine share, through a mapped file.
+//!
+//! A shard's lock is one word that names its holder's lease. A lease is a file lock on one byte,
+//! which the kernel drops when the process ends, however it ends. So taking a lock costs one
+//! atomic instruction, and a waiter can still tell a dead holder from a slow one.
+
+mod file;
+mod layout;
+mod system;
+
+use std::fs::File;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use super::local::{Busy, Shards};
+use super::notice::{Event, Notices};
+use super::table::{Region, Table};
+use super::{Memory, StoreError};
+use crate::clock::{self, Micros};
+use crate::key::Digest;
+pub use file::{Opened, folders, open, remove_if_unused};
+use layout::LEASES;
+use system::{HOLDER, Held, Mapping};
+
+pub const DEFAULT_BYTES: u64 = 48_000_000;
+/// No decision takes this long, so it is time to ask whether the holder is alive.
+const SUSPECT_AFTER: Micros = 5_000;
+const GIVE_UP_AFTER: Micros = 400_000;
+
+pub struct Shared {
+    pub secret: Digest,
+    /// Decides for this process while a shard is out of reach.
+    pub stand_in: Memory,
+    file: File,
+    mapping: Mapping,
+    boot_time: Micros,
+    /// This process's lease, below the generation of the process that took it.
+    lease: AtomicU64,
+    /// The lock word of a holder that was given up on, or zero, and its shard.
+    stalled: (AtomicU64, AtomicUsize),
+    notices: Notices,
+}
+
+/// How long one caller has seen a lock word stay the same.
+#[derive(Default)]
+pub struct Vigil {
+    word: u64,
+    looked_at: Micros,
+    waited: Micros,
+}
+
+impl Shared {
+    #[inline(always)]
+    fn lock_word(&self, shard: usize) -> u64 {
+        self.mapping.atomics()[layout::lock(shard)].load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn lease(&self) -> Option<u32> {
+        let lease = self.lease.load(Relaxed);
+        ((lease >> 32) as u32 == system::generation()).then_some(lease as u32)
+    }
+
+    /// This process's lease. It takes one on opening the file, and again after a fork.
+    fn ensure_lease(&self) -> std::io::Result<u32> {
+        loop {
+            let before = self.lease.load(Relaxed);
+            if let Some(lease) = self.lease() {
+                return Ok(lease);
+            }
+            let next = self.mapping.atomics()[layout::NEXT_LEASE].fetch_add(1, Relaxed) as u32;
+            if next != 0
+                && next != layout::DEAD_LEASE
+                && system::try_claim(&self.file, LEASES.start + u64::from(next))?
+            {
+                let lease = u64::from(system::generation()) << 32 | u64::from(next);
+                let _ = self.lease.compare_exchange(before, lease, Relaxed, Relaxed);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn acquire(&self, shard: usize, seen: u64) -> Option<Table<Locked<'_>>> {
+        let words = self.mapping.layout().shard(shard);
+        let held = self.mapping.acquire(shard, seen, self.lease()?)?;
+        Some(Table(Locked { held, file: &self.file, start: words.start, len: words.len() }))
+    }
+
+    /// Looks at a busy shard. Frees it if its holder has died, and fails if that one has stopped.
+    pub fn watch(&self, Busy(shard): Busy, vigil: &mut Vigil) -> Result<(), StoreError> {
+        let failed = |error| StoreError(format!("cannot lock the shared store: {error}"));
+        let own_lease = self.ensure_lease().map_err(failed)?;
+        let (word, now) = (self.lock_word(shard), clock::uptime());
+        // Time for which this process was itself stopped is not held against the holder.
+        let waited = vigil.waited + (now - vigil.looked_at).min(GIVE_UP_AFTER / 8);
+        *vigil =
+            Vigil { word, looked_at: now, waited: if word == vigil.word { waited } else { 0 } };
+        let given_up = self.is_stalled() && self.stalled.0.load(Relaxed) & HOLDER == word & HOLDER;
+        if word & HOLDER == 0 || (vigil.waited < SUSPECT_AFTER && !given_up) {
+            return Ok(());
+        }
+
+        let lease = LEASES.start + (word >> 32);
+        if word >> 32 != u64::from(own_lease)
+            && !system::is_claimed(&self.file, lease..lease + 1).map_err(failed)?
+        {
+            if let Some(mut table) = self.acquire(shard, word)
+                && table.recover().is_none()
+            {
+                table.clear();
+                self.notices.note(Event::Damaged);
+            }
+            return Ok(());
+        }
+        if !given_up && vigil.waited < GIVE_UP_AFTER {
+            return Ok(());
+        }
+        if !given_up {
+            self.stalled.1.store(shard, Relaxed);
+            if self.stalled.0.swap(word, Relaxed) == 0 {
+                self.notices.note(Event::Failed);
+            }
+        }
+        Err(StoreError("a process has stopped while it holds part of the shared store".into()))
+    }
+
+    fn is_stalled(&self) -> bool {
+        let word = self.stalled.0.load(Relaxed);
+        word != 0 && word == self.lock_word(self.stalled.1.load(Relaxed))
+    }
+
+    /// Notes the end of a stall.
+    #[inline(always)]
+    pub fn check_for_recovery(&self) {
+        if self.stalled.0.load(Relaxed) != 0
+            && !self.is_stalled()
+            && self.stalled.0.swap(0, Relaxed) != 0
+        {
+            self.notices.note(Event::Recovered);
+        }
+    }
+}
+
+impl Shards for Shared {
+    type Locked<'a> = Locked<'a>;
+
+    #[inline(always)]
+    fn count(&self) -> usize {
+        self.mapping.layout().shards
+    }
+
+    #[inline(always)]
+    fn try_lock(&self, shard: usize) -> Result<Table<Locked<'_>>, Busy> {
+        self.acquire(shard, self.lock_word(shard) & !HOLDER).ok_or(Busy(shard))
+    }
+
+    #[inline(always)]
+    fn now(&self) -> Micros {
+        self.boot_time + clock::uptime()
+    }
+
+    #[inline(always)]
+    fn notices(&self) -> &Notices {
+        &self.notices
+    }
+}
+
+pub struct Locked<'a> {
+    held: Held<'a>,
+    file: &'a File,
+    start: usize,
+    len: usize,
+}
+
+impl Region for Locked<'_> {
+    const DURABLE: bool = true;
+
+    #[inline(always)]
+    fn words(&mut self) -> &mut [u64] {
+        self.held.words()
+    }
+
+    fn max_words(&self) -> usize {
+        self.len
+    }
+
+    fn resize(&mut self, len: usize, kept: usize) -> bool {
+        layout::reserve(self.file, self.start + kept..self.start + len).is_ok()
+    }
+}
