@@ -1,9 +1,15 @@
 """Timing contenders side by side, and printing how they compare."""
 
+import contextlib
 import gc
+import socket
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 Work = Callable[[], int]
 """Does some calls, and returns how many."""
@@ -46,3 +52,37 @@ def race(contenders: dict[str, Work], rounds: int = 15) -> dict[str, float]:
 
 def print_row(cells: list[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(cells: list[str]) -> None:
+    print_row(cells)
+    print_row(["---"] * len(cells))
+
+
+@contextlib.contextmanager
+def running(command: str, **options: Any) -> Iterator[int]:
+    """Runs a server on a free loopback port, which fills `{port}` in the command."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = command.format(port=port).split()
+    words = words if words[0].endswith("-server") else [sys.executable, "-m", *words]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words, **quiet, **options) as server:
+        try:
+            while server.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield port
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def redis_url() -> Iterator[str]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running("redis-server --bind 127.0.0.1 --port {port}", cwd=folder) as port,
+    ):
+        yield f"redis://127.0.0.1:{port}"

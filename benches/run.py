@@ -1,18 +1,19 @@
 """Runs sluicegate beside its peers, and prints the table of docs/performance.md.
 
-Name some parts to run only those: python benches/run.py web memory
+Name some parts to run only those. "servers" needs wrk, and runs only when it is named.
 """
 
 import importlib
 import sys
 
-from harness import print_row
+from harness import print_header, print_row
 
-PARTS = ["decisions", "web", "memory"]
+PARTS = ["decisions", "shared", "web", "memory"]
 
 if __name__ == "__main__":
-    print_row(["Work", "sluicegate", "Peer", "Ratio", "Target"])
-    print_row(["---"] * 5)
+    if sys.argv[1:] == ["servers"]:
+        sys.exit(importlib.import_module("servers").main())
+    print_header(["Work", "sluicegate", "Peer", "Ratio", "Target"])
     for part in sys.argv[1:] or PARTS:
         for row in importlib.import_module(part).rows():
             print_row(row.cells())

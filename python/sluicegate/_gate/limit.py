@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sluicegate import keys
 from sluicegate._native import Budget, KeySource, Rate, check_cost
 
 if TYPE_CHECKING:
@@ -117,6 +118,8 @@ def check_callable(option: str, function: object, *parameters: str) -> None:
     if not callable(function):
         hint = "; sluicegate.keys has some" if option == "key" else ""
         raise TypeError(f"{wanted}, not {type(function).__name__}{hint}")
+    if function is keys.header:
+        raise TypeError('header needs a name, as in key=header("X-API-Key")')
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
     except ValueError:

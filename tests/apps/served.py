@@ -1,0 +1,19 @@
+"""Apps for real servers. "/worker" says which process answered."""
+
+import os
+
+import fastapi
+import flask
+
+import sluicegate.fastapi
+import sluicegate.flask
+
+RATE = os.environ.get("RATE", "100/minute")
+
+wsgi = flask.Flask(__name__)
+wsgi.get("/", endpoint="limited")(sluicegate.flask.Gate(wsgi).limit(RATE)(lambda: "ok"))
+wsgi.get("/worker")(lambda: str(os.getpid()))
+
+asgi = fastapi.FastAPI()
+asgi.get("/")(sluicegate.fastapi.Gate(asgi).limit(RATE)(lambda: "ok"))
+asgi.get("/worker")(lambda: os.getpid())

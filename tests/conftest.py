@@ -1,0 +1,37 @@
+import glob
+import os
+import uuid
+
+import pytest
+
+from sluicegate import ManualClock
+from sluicegate._native import shared_path_prefixes
+
+pytest_plugins = ["pytester", "support.servers"]
+
+
+@pytest.fixture(autouse=True)
+def no_store_from_the_environment(monkeypatch):
+    monkeypatch.delenv("SLUICEGATE_STORE", raising=False)
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture
+def shared_url():
+    name = f"test-{uuid.uuid4().hex}"
+    yield f"shared://{name}"
+    for prefix in shared_path_prefixes():
+        for path in glob.glob(f"{prefix}{name}*"):
+            os.unlink(path)
+
+
+@pytest.fixture(params=["memory", "shared"])
+def store(request):
+    """The URL of an empty store of each kind."""
+    if request.param == "memory":
+        return "memory://"
+    return request.getfixturevalue(f"{request.param}_url")

@@ -1,0 +1,53 @@
+"""The package as a whole: its stubs, its imports, its examples and its manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python(*arguments, cwd):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_stubs_match_the_module(tmp_path):
+    assert "Success" in python("-m", "mypy.stubtest", "sluicegate._native", cwd=tmp_path)
+
+
+def test_the_import_loads_nothing_else(tmp_path):
+    code = "import sys; before = {*sys.modules}; import sluicegate; print(*{*sys.modules} - before)"
+    assert {name.split(".")[0] for name in python("-c", code, cwd=tmp_path).split()} == {
+        "sluicegate"
+    }
+
+
+def test_the_demo_refuses_a_burst():
+    assert (
+        re.findall(r"\d\. (\d+)", python("examples/burst.py", cwd=ROOT))
+        == ["200"] * 5 + ["429"] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8")],
+    ids=lambda page: page.name,
+)
+def test_the_examples_in_the_manual_run(page, tmp_path, shared_url):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    code = code.replace("shared://", f"{shared_url}-")
+    (tmp_path / "test_page.py").write_text(code, "utf-8")
+    python(*["-m", "pytest"] if "\ndef test_" in code else ["test_page.py"], cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_in_the_manual_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
