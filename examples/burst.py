@@ -35,9 +35,8 @@ def main() -> None:
         for number in range(1, 9):
             response, body = get(port, "/search")
             header = "RateLimit-Remaining" if response.status == 200 else "Retry-After"
-            print(
-                f"  {number}. {response.status} {response.reason:18} {header}: {response.headers[header]}"
-            )
+            status = f"{response.status} {response.reason}"
+            print(f"  {number}. {status:22} {header}: {response.headers[header]}")
         print("\nThe last one's body:\n", json.dumps(json.loads(body), indent=2), sep="\n")
     finally:
         server.terminate()

@@ -4,7 +4,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 from uuid import UUID
 
-from typing_extensions import Self, Unpack, disjoint_base
+from typing_extensions import Never, Self, Unpack, disjoint_base
 
 from sluicegate._aio import AsyncLimiter
 
@@ -55,7 +55,7 @@ class ManualClock:
     def __new__(cls, start: float = 0.0) -> Self: ...
     def advance(self, seconds: float | timedelta) -> None:
         """Moves the clock on, or back if `seconds` is negative."""
-    def __call__(self) -> float: ...
+    def __call__(self, *args: Never, **kwargs: Never) -> float: ...
 
 @final
 class Decision:

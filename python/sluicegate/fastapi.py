@@ -166,12 +166,20 @@ class _Site(Planner):
         super().__init__()
         self.app = app
         self.routes: RouteMap
+        self._marks_changed = False
+
+    def forget(self) -> None:
+        super().forget()
+        self._marks_changed = True
 
     def map_routes(self) -> None:
+        self._marks_changed = False
         self.routes = RouteMap(self.app, _guard)
         self.plans.clear()
 
     def find_plan(self, route_id: int, scope: Scope, root_path: str) -> Plan:
+        if self._marks_changed:
+            self.map_routes()
         placements = self.routes.placements.get(route_id)
         if placements is None:
             return NO_PLAN

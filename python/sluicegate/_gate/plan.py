@@ -127,7 +127,10 @@ class Planner:
     @classmethod
     def forget_all(cls) -> None:
         while cls._in_use:
-            cls._in_use.pop().plans.clear()
+            cls._in_use.pop().forget()
+
+    def forget(self) -> None:
+        self.plans.clear()
 
     def plan(self, route_id: Hashable, method: str, route: Route) -> Plan:
         """Compiles the plan, and leaves it in `plans` for next time."""
