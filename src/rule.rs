@@ -22,6 +22,10 @@ pub enum Kind {
     /// Hours, days or weeks of the UTC calendar.
     Calendar = 7,
     CalendarMonths = 8,
+    /// A window that opens at its first hit, and counts refused hits too. For the drop-in modules.
+    HitCounter = 9,
+    /// The weighted counter, rounded down and not up. For the drop-in modules.
+    FlooredCounter = 10,
 }
 
 impl Kind {
@@ -109,6 +113,18 @@ impl Rule {
         Ok(Rule { refill: Refill::new(tokens, spans * span as u64), ..rule })
     }
 
+    /// A bucket whose tokens can be split, and the number of parts that it counts for each.
+    pub fn fine_bucket(capacity: f64, per_second: f64) -> Result<(Rule, u64), String> {
+        let most = MAX_AMOUNT as f64;
+        let Refill { tokens, period, .. } =
+            Rule::bucket(Kind::TokenBucket, 1, per_second.min(most), SECOND, String::new())?.refill;
+        // The period is whole seconds, so any power of ten up to a million divides it.
+        let parts = 10u64.pow((most / capacity).log10().clamp(0.0, 6.0) as u32);
+        let limit = whole_parts(capacity, parts).min(MAX_AMOUNT);
+        let rule = Rule::new(Kind::TokenBucket, limit, SECOND, String::new())?;
+        Ok((Rule { refill: Refill::new(tokens, period / parts), ..rule }, parts))
+    }
+
     /// How much of the limit is in use, in 65,536ths.
     #[inline(always)]
     pub fn share_used(&self, remaining: u64) -> u16 {
@@ -135,6 +151,12 @@ impl Refill {
     fn new(tokens: u64, period: u64) -> Refill {
         Refill { tokens, period, longest_gap: period.div_ceil(tokens) }
     }
+}
+
+/// `tokens` in `parts` of a token. It rounds down, so that three thirds fit in one, but never to 0.
+#[inline]
+pub fn whole_parts(tokens: f64, parts: u64) -> u64 {
+    ((tokens * parts as f64 + 1e-3) as u64).max(u64::from(tokens > 0.0))
 }
 
 /// Stores that compute in doubles can hold a rule's numbers up to here.
@@ -175,5 +197,17 @@ mod tests {
         assert_eq!(fraction(1e15), Some((MAX_AMOUNT, 1)));
         assert_eq!(fraction(1e-9), Some((1, 1_000_000_000)));
         assert_eq!(fraction(1e-300), None);
+    }
+
+    #[test]
+    fn a_fine_bucket_keeps_its_rate_exact() {
+        let sizes = |capacity, rate| {
+            let (rule, parts) = Rule::fine_bucket(capacity, rate).unwrap();
+            (parts, rule.limit, rule.refill.tokens, rule.refill.period)
+        };
+        assert_eq!(sizes(2.5, 1.0 / 60.0), (1_000_000, 2_500_000, 1, 60));
+        assert_eq!(sizes(2e12, 0.3), (100, 200_000_000_000_000, 3, 100_000));
+        assert_eq!(sizes(f64::INFINITY, f64::INFINITY), (1, MAX_AMOUNT, MAX_AMOUNT, 1_000_000));
+        assert_eq!([0.0, 1e-9, 2.0 / 3.0, 1.001].map(|n| whole_parts(n, 1000)), [0, 1, 666, 1001]);
     }
 }

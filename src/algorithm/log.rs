@@ -154,6 +154,12 @@ impl<'a> Meter<'a> for Log<'a> {
         self.newest = [self.now as u64, self.newest[1].wrapping_add(tokens)];
     }
 
+    /// How long until the oldest entry goes.
+    fn mark(&self) -> [u64; 3] {
+        let oldest = *self.older().first().unwrap_or(&self.newest);
+        [if self.used() == 0 { 0 } else { self.time_left(oldest) as u64 }, 0, 0]
+    }
+
     fn refund(&mut self, tokens: u64, receipt: Receipt) {
         if self.time_left([receipt.at as u64, 0]) <= 0 {
             return;

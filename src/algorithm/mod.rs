@@ -54,7 +54,7 @@ trait Meter<'a>: Sized {
     /// Returns whether the state is cramped.
     fn save(self) -> bool;
 
-    /// What a receipt needs besides the time.
+    /// What a receipt needs besides the time, or else the figures that the drop-in modules report.
     fn mark(&self) -> [u64; 3] {
         [0; 3]
     }
@@ -97,10 +97,10 @@ pub fn step(
         Kind::TokenBucket | Kind::LeakyBucket => {
             step_with::<bucket::Bucket>(rule, state, now, op, tokens, details)
         }
-        Kind::FixedWindow | Kind::Calendar | Kind::CalendarMonths => {
+        Kind::FixedWindow | Kind::Calendar | Kind::CalendarMonths | Kind::HitCounter => {
             step_with::<window::Window>(rule, state, now, op, tokens, details)
         }
-        Kind::WeightedCounter => {
+        Kind::WeightedCounter | Kind::FlooredCounter => {
             step_with::<weighted::Weighted>(rule, state, now, op, tokens, details)
         }
     }
@@ -125,7 +125,7 @@ fn step_with<'a, M: Meter<'a>>(
         outcome.retry_after = room.map_or(NEVER, |room| meter.time_to(room));
     }
     match op {
-        Op::Take if fits && tokens > 0 => {
+        Op::Take if (fits || rule.kind == Kind::HitCounter) && tokens > 0 => {
             if details && rule.kind == Kind::LeakyBucket {
                 outcome.delay = meter.time_to_empty();
             }

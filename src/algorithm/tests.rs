@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::*;
 use crate::clock::SECOND;
 use crate::rate;
-use crate::rule::DAY;
+use crate::rule::{DAY, MAX_AMOUNT};
 
 /// One key under one rule, held as a store would hold it.
 #[derive(Clone)]
@@ -43,9 +43,10 @@ fn model(rule: &Rule, charges: &[(Micros, u64)], now: Micros) -> u64 {
     match rule.kind {
         Kind::SlidingLog | Kind::SlidingCounter => sum(now - rule.span + 1, NEVER),
         Kind::FixedWindow | Kind::Calendar => sum(start, NEVER),
-        Kind::WeightedCounter => {
+        Kind::WeightedCounter | Kind::FlooredCounter => {
             let faded = wide(sum(start - rule.span, start)) * (start + rule.span - now) as u128;
-            sum(start, NEVER) + faded.div_ceil(rule.span as u128) as u64
+            let round_up = if rule.kind == Kind::WeightedCounter { rule.span - 1 } else { 0 };
+            sum(start, NEVER) + ((faded + round_up as u128) / rule.span as u128) as u64
         }
         Kind::TokenBucket | Kind::LeakyBucket => {
             let (mut level, mut last) = (0u128, charges.first().map_or(now, |(at, _)| *at));
@@ -56,14 +57,15 @@ fn model(rule: &Rule, charges: &[(Micros, u64)], now: Micros) -> u64 {
             }
             level.div_ceil(wide(rule.refill.period)) as u64
         }
-        Kind::CalendarMonths => unreachable!("months are checked against known dates"),
+        Kind::CalendarMonths | Kind::HitCounter => unreachable!("these have tests of their own"),
     }
 }
 
-const KINDS: [Kind; 6] = [
+const KINDS: [Kind; 7] = [
     Kind::SlidingLog,
     Kind::SlidingCounter,
     Kind::WeightedCounter,
+    Kind::FlooredCounter,
     Kind::FixedWindow,
     Kind::TokenBucket,
     Kind::LeakyBucket,
@@ -200,6 +202,36 @@ fn a_step_back_neither_frees_nor_locks_out() {
         let refusal = subject.apply(40 * span + 9, Op::Take, limit);
         assert!(!refusal.fits && refusal.retry_after <= 2 * span, "{:?}", subject.rule);
         assert!(subject.apply(40 * span + 9 + refusal.retry_after, Op::Take, limit).fits);
+    }
+}
+
+#[test]
+fn a_hit_counter_opens_at_its_first_hit_and_counts_refusals() {
+    let (mut subject, mut random) = (Subject::new("7/minute", Kind::HitCounter), Rng::with_seed(1));
+    let span = subject.rule.span;
+    let (mut now, mut end, mut hits) = (-DAY, Micros::MIN, 0);
+    for _ in 0..3000 {
+        now += random_gap(&mut random, span);
+        if now >= end {
+            (end, hits) = (now + span, 0);
+        }
+        let tokens = random.u64(1..4);
+        hits += tokens;
+        let outcome = subject.apply(now, Op::Take, tokens);
+        assert_eq!((outcome.fits, outcome.receipt.mark[0]), (hits <= 7, hits));
+        assert_eq!((outcome.remaining, outcome.reset_after), (7 - hits.min(7), end - now));
+    }
+    assert_eq!(subject.apply(now, Op::Take, u64::MAX).receipt.mark[0], MAX_AMOUNT + 1);
+    assert_eq!(subject.apply(now - DAY, Op::Peek, 1).retry_after, span);
+}
+
+#[test]
+fn marks_give_the_oldest_entry_and_both_counters() {
+    for (kind, mark) in [(Kind::SlidingLog, [500, 0, 0]), (Kind::FlooredCounter, [3, 2, 800])] {
+        let mut subject = Subject::new("9/ms", kind);
+        assert_eq!(subject.peek(0, 0).receipt.mark[..2], [0, 0]);
+        subject.apply(700, Op::Take, 2);
+        assert_eq!(subject.apply(1200, Op::Take, 3).receipt.mark, mark);
     }
 }
 

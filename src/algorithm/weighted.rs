@@ -5,7 +5,7 @@
 use super::{Meter, count, instant, wide, window};
 use crate::clock::Micros;
 use crate::decision::Receipt;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 
 pub struct Weighted<'a> {
     state: &'a mut [u64; 3],
@@ -15,12 +15,14 @@ pub struct Weighted<'a> {
     left: Micros,
     current: u64,
     previous: u64,
+    /// The most of a token, in `span`ths, that rounding may drop.
+    slack: u64,
 }
 
 impl Weighted<'_> {
     /// How long before a window's end `tokens` have faded to `level`, which is less.
     fn lead(&self, tokens: u64, level: u64) -> Micros {
-        (wide(level) * wide(self.span as u64) / wide(tokens)) as Micros
+        ((wide(level) * wide(self.span as u64) + wide(self.slack)) / wide(tokens)) as Micros
     }
 }
 
@@ -37,7 +39,8 @@ impl<'a> Meter<'a> for Weighted<'a> {
         if !(start..start + span).contains(&now) {
             (start, _) = window::bounds(rule, now)?;
         }
-        Some(Weighted { state, span, start, left: start + span - now, current, previous })
+        let slack = if rule.kind == Kind::FlooredCounter { span as u64 - 1 } else { 0 };
+        Some(Weighted { state, span, start, left: start + span - now, current, previous, slack })
     }
 
     #[inline(always)]
@@ -45,7 +48,8 @@ impl<'a> Meter<'a> for Weighted<'a> {
         if self.previous == 0 {
             return self.current;
         }
-        let weighted = wide(self.previous) * wide(self.left as u64);
+        let weighted =
+            (wide(self.previous) * wide(self.left as u64)).saturating_sub(wide(self.slack));
         self.current + weighted.div_ceil(wide(self.span as u64)) as u64
     }
 
@@ -65,6 +69,10 @@ impl<'a> Meter<'a> for Weighted<'a> {
     #[inline(always)]
     fn take(&mut self, tokens: u64) {
         self.current += tokens;
+    }
+
+    fn mark(&self) -> [u64; 3] {
+        [self.current, self.previous, self.left as u64]
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {

@@ -1,11 +1,11 @@
-//! Fixed windows and calendar quotas. The state is `[start, end, tokens used]`.
+//! Fixed windows, calendar quotas and hit counters. The state is `[start, end, tokens used]`.
 
 use time::{Date, Month};
 
 use super::{Meter, count, instant};
 use crate::clock::Micros;
 use crate::decision::Receipt;
-use crate::rule::{DAY, Kind, MONTH, Rule, WEEK};
+use crate::rule::{DAY, Kind, MAX_AMOUNT, MONTH, Rule, WEEK};
 
 const EPOCH_JULIAN_DAY: i64 = 2_440_588;
 const FIRST_MONDAY: Micros = 4 * DAY;
@@ -49,7 +49,12 @@ impl<'a> Meter<'a> for Window<'a> {
         let (mut start, mut end) = (instant(state[0]), instant(state[1]));
         let used = if now < end { count(state[2]) } else { 0 };
         if !(start..end).contains(&now) {
-            (start, end) = bounds(rule, now)?;
+            (start, end) = match rule.kind {
+                // After a step back it keeps its length, which a reader's rule may not know.
+                Kind::HitCounter if used > 0 => (now, now + (end - start)),
+                Kind::HitCounter => (now, now + rule.span),
+                _ => bounds(rule, now)?,
+            };
         }
         Some(Window { state, now, start, end, used })
     }
@@ -64,9 +69,20 @@ impl<'a> Meter<'a> for Window<'a> {
         self.end - self.now
     }
 
+    /// A hit counter's window stays open, even if all of its hits are refunded.
+    #[inline(always)]
+    fn keep_for(&self) -> Micros {
+        self.end - self.now
+    }
+
+    /// Only a hit counter can pass its limit.
     #[inline(always)]
     fn take(&mut self, tokens: u64) {
-        self.used += tokens;
+        self.used = self.used.saturating_add(tokens).min(MAX_AMOUNT + 1);
+    }
+
+    fn mark(&self) -> [u64; 3] {
+        [self.used, 0, 0]
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {
