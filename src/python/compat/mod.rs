@@ -1,7 +1,22 @@
-//! The native parts of the drop-in modules.
+//! The native parts of the drop-in modules, as `sluicegate.compat._native`.
+
+mod counters;
+mod ledger;
+mod meter;
+mod roster;
+mod snapshot;
+mod strategy;
 
 use pyo3::prelude::*;
 
-pub fn register(_native: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+pub fn register(native: &Bound<'_, PyModule>) -> PyResult<()> {
+    let module = PyModule::new(native.py(), "sluicegate.compat._native")?;
+    module.add_class::<counters::Counters>()?;
+    module.add_class::<counters::Quota>()?;
+    module.add_class::<ledger::Ledger>()?;
+    module.add_class::<meter::Consumer>()?;
+    module.add_class::<meter::Meter>()?;
+    module.add_class::<strategy::Strategy>()?;
+    module.add_function(wrap_pyfunction!(strategy::key_path, &module)?)?;
+    native.py().import("sys")?.getattr("modules")?.set_item(module.name()?, module)
 }

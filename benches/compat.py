@@ -1,0 +1,129 @@
+"""Each drop-in module beside its original, through the same calls."""
+
+import asyncio
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
+from types import ModuleType
+from typing import Any
+
+import flask
+from fastapi import FastAPI, Request, Response
+from harness import Row, Work, print_row, race
+from web import RATE, asgi_requests, wsgi_requests
+
+PLENTY = 10**9
+CALLS = 10_000
+KEYS = [f"user:{n % 1000}" for n in range(CALLS)]
+STRATEGIES = ["fixed-window", "moving-window", "sliding-window-counter"]
+
+Load = Callable[[str], ModuleType]
+"""Imports a module of the original's, or ours of the same name."""
+
+LOADERS: dict[str, Load] = {
+    "ours": lambda name: importlib.import_module(f"sluicegate.compat.{name}"),
+    "peer": importlib.import_module,
+}
+
+
+def limits_hit(strategy: str, load: Load) -> Work:
+    storage = load("limits.storage").MemoryStorage()
+    limiter = load("limits.strategies").STRATEGIES[strategy](storage)
+    item = load("limits").parse("1000/minute")
+
+    def work() -> int:
+        for key in KEYS:
+            limiter.hit(item, key)
+        return CALLS
+
+    return work
+
+
+def token_bucket_consume(load: Load) -> Work:
+    package = load("token_bucket")
+    limiter = package.Limiter(1000, PLENTY, package.MemoryStorage())
+
+    def work() -> int:
+        for key in KEYS:
+            limiter.consume(key)
+        return CALLS
+
+    return work
+
+
+def ratelimit_call(load: Load) -> Work:
+    limited = load("ratelimit").limits(calls=PLENTY, period=60)(lambda: None)
+
+    def work() -> int:
+        for _ in repeat(None, CALLS):
+            limited()
+        return CALLS
+
+    return work
+
+
+def aiolimiter_acquire(load: Load) -> Work:
+    async def acquires() -> int:
+        limiter = load("aiolimiter").AsyncLimiter(PLENTY)
+        for _ in repeat(None, CALLS):
+            await limiter.acquire()
+        return CALLS
+
+    return lambda: asyncio.run(acquires())
+
+
+def flask_requests(load: Load | None) -> Work:
+    app = flask.Flask(__name__)
+
+    def view() -> str:
+        return "ok"
+
+    if load:
+        key = load("flask_limiter.util").get_remote_address
+        # Ours has no storage configured, which shares it across workers and costs a little more.
+        uri = "memory://" if load is LOADERS["peer"] else None
+        limiter = load("flask_limiter").Limiter(key, app=app, storage_uri=uri, headers_enabled=True)
+        view = limiter.limit(RATE)(view)
+    app.get("/")(view)
+    return wsgi_requests(app, load is not None)
+
+
+def fastapi_requests(load: Load | None) -> Work:
+    app = FastAPI()
+
+    async def view(request: Request, response: Response) -> dict[str, bool]:
+        return {"ok": True}
+
+    if load:
+        key = load("slowapi.util").get_remote_address
+        app.state.limiter = load("slowapi").Limiter(key, headers_enabled=True)
+        view = app.state.limiter.limit(RATE)(view)
+    app.get("/")(view)
+    return asgi_requests(app, load is not None)
+
+
+def rows() -> Iterator[Row]:
+    requests: list[tuple[str, Any, int]] = [
+        ("Flask-Limiter", flask_requests, 10),
+        ("slowapi", fastapi_requests, 5),
+    ]
+    for peer, make, target in requests:
+        took = race({name: make(load) for name, load in {"bare": None, **LOADERS}.items()}, 40)
+        ours, theirs = ((took[name] - took["bare"]) / 1000 for name in LOADERS)
+        yield Row(f"{peer}, added to a request", ours, "µs", peer, theirs, target)
+    calls: list[tuple[str, str, Callable[[Load], Work], int]] = [
+        ("token-bucket", "`consume`", token_bucket_consume, 2),
+        ("ratelimit", "a decorated call", ratelimit_call, 2),
+        ("aiolimiter", "uncontended `acquire`", aiolimiter_acquire, 2),
+        # Last, since the original's timer threads go on running.
+        *(("limits", f"`hit`, {name}", partial(limits_hit, name), 10) for name in STRATEGIES),
+    ]
+    for peer, work, make, target in calls:
+        took = race({name: make(load) for name, load in LOADERS.items()})
+        yield Row(f"{peer}, {work}", took["ours"], "ns", peer, took["peer"], target)
+
+
+if __name__ == "__main__":
+    for row in rows():
+        print_row(row.cells())

@@ -1,0 +1,1 @@
+"""Stand-ins for other rate limiting packages: change the import, and nothing else."""

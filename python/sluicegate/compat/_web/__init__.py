@@ -1,0 +1,1 @@
+"""What the Flask-Limiter and slowapi modules share. It knows neither framework."""

@@ -1,0 +1,192 @@
+"""Limits as the user declared them, and finding them again on a view."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sluicegate._gate.limit import is_async
+from sluicegate._gate.marks import layers
+from sluicegate._native import check_cost
+
+from ..limits import RateLimitItem, parse_many
+
+OfRequest = Callable[[Any], Any]
+
+_STACKS = "_sluicegate_stacks"
+_MAX_MARKS = 32  # An app may decorate the same function again in each request.
+_NO_RULE: Any = None
+_parse = lru_cache(maxsize=1024)(parse_many)
+
+
+@dataclass(slots=True)
+class Check:
+    """One rule of a limit, with the limit's options. Its callables take the request."""
+
+    limit: RateLimitItem
+    key_func: OfRequest
+    scope: Any = None
+    per_method: bool = False
+    methods: Sequence[str] | None = None
+    error_message: str | Callable[[], str] | None = None
+    exempt_when: OfRequest | None = None
+    cost: Any = 1
+    override_defaults: bool = False
+    shared: bool = False
+    """The scope replaces the endpoint in the key. Otherwise it is added to it."""
+    deduct_when: Callable[[Any], object] | None = None
+    on_breach: Callable[[Any], object] | None = None
+    meta_limits: Sequence[Declared] = ()
+
+    def covers(self, method: str) -> bool:
+        return self.methods is None or method.lower() in self.methods
+
+
+def describe(check: Check) -> str:
+    """What a refusal says."""
+    message = check.error_message
+    return str(check.limit) if not message else message() if callable(message) else message
+
+
+class Declared:
+    """A rate, or a callable that gives one for each request, with the options of a `Check`."""
+
+    def __init__(
+        self, rate: str | OfRequest, *, methods: Iterable[str] | None = None, **options: Any
+    ) -> None:
+        methods = [methods] if isinstance(methods, str) else methods
+        methods = tuple(method.lower() for method in methods) if methods else None
+        self.options = Check(_NO_RULE, methods=methods, **options)
+        if not callable(self.options.cost):
+            check_cost(self.options.cost)
+        self.rate = rate
+        self._by_text: dict[str, tuple[Check, ...]] = {}
+        self.fixed = None if callable(rate) else self._checks_for(rate)
+
+    def checks(self, request: Any) -> tuple[Check, ...]:
+        if self.fixed is not None:
+            return self.fixed
+        text = plain(self.rate(request))  # type: ignore[operator]
+        return self._by_text.get(text) or self._checks_for(text)
+
+    def _checks_for(self, text: str) -> tuple[Check, ...]:
+        if text is None or text == "":
+            return ()
+        checks = tuple(replace(self.options, limit=item) for item in _parse(text))
+        for check in checks:
+            _ = check.limit._quota  # A rule that cannot be counted raises now.
+        if len(self._by_text) >= 256:
+            self._by_text.clear()
+        return self._by_text.setdefault(text, checks)
+
+
+def checks_of(limits: Iterable[Declared], request: Any) -> list[Check]:
+    return [check for limit in limits for check in limit.checks(request)]
+
+
+def all_fixed(*groups: Iterable[Declared]) -> bool:
+    return all(limit.fixed is not None for limits in groups for limit in limits)
+
+
+def check_plain(option: str, function: object) -> None:
+    """Nothing awaits a limit's callables, and a coroutine would pass for a new key each time."""
+    if not callable(function):
+        raise TypeError(f"{option} must be callable, not {type(function).__name__}")
+    if is_async(function):
+        raise TypeError(f"{option} must be a plain function, not `async def`")
+
+
+def plain(result: Any) -> Any:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(f"a limit's callable gave the coroutine {result.__qualname__}, not a value")
+    return result
+
+
+class Stack:
+    """The limits that one wrapper enforces, from the inside out."""
+
+    def __init__(self, limit: Declared) -> None:
+        self.limits = [limit]
+        # A wrapper that has no endpoint to keep its plan under keeps it here.
+        self.version = -1
+        self.checks: list[Check] | None = None
+        self.is_exempt = False
+
+
+class Decorations:
+    """What one limiter has put on functions."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        """Changes whenever plans that were compiled earlier may be wrong."""
+        self._above: WeakKeyDictionary[object, list[Stack]] = WeakKeyDictionary()
+        self._exemptions: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+
+    def add(self, view: Any, limit: Declared, wrap: Callable[[Any, Stack], Any], late: bool) -> Any:
+        """Limits that stack share the innermost wrapper. `late` means during a request."""
+        if isinstance(view, type) or not callable(view):
+            raise TypeError(f"a limit goes on a function, not on {view!r}")
+        if stack := getattr(view, _STACKS, {}).get(self):
+            if limit not in stack.limits:
+                stack.limits.append(limit)
+                self.version += 1
+            return view
+        stack = Stack(limit)
+        if not late:
+            # Above the route's decorator the framework already holds the bare view.
+            for layer in _wrapped_chain(view):
+                with contextlib.suppress(TypeError):
+                    self._above[layer] = [*self._above.get(layer, [])[-_MAX_MARKS:], stack]
+            self.version += 1
+        return self.mark(wrap(view, stack), stack)
+
+    def mark(self, wrapper: Any, stack: Stack) -> Any:
+        # `functools.wraps` carries this outwards.
+        setattr(wrapper, _STACKS, {**getattr(wrapper, _STACKS, {}), self: stack})
+        return wrapper
+
+    def enforced_by(self, view: object) -> list[Stack]:
+        """The stacks whose wrappers a call to the view passes through."""
+        found = (getattr(layer, _STACKS, {}).get(self) for layer in layers(view))
+        return [stack for stack in dict.fromkeys(found) if isinstance(stack, Stack)]
+
+    def declared_above(self, view: object, earlier_views: Iterable[object]) -> list[Stack]:
+        """The stacks that were put on the view after a route took it.
+
+        If an earlier route holds a stack's wrapper, this one was given the bare view on purpose.
+        """
+        stacks = _look_up(self._above, view) or []
+        for earlier in [view, *earlier_views] if stacks else ():
+            stacks = [stack for stack in stacks if stack not in self.enforced_by(earlier)]
+        return stacks
+
+    def exempt(self, view: object, scope: Any) -> None:
+        if not callable(view):
+            raise TypeError(f"exempt goes on a view, not on {type(view).__name__}")
+        for layer in _wrapped_chain(view):
+            self._exemptions[getattr(layer, "__func__", layer)] = scope
+        self.version += 1
+
+    def exemptions(self, view: object) -> list[Any]:
+        return [scope for layer in layers(view) if (scope := _look_up(self._exemptions, layer))]
+
+
+def _wrapped_chain(view: object) -> list[object]:
+    """Unlike `layers`, it guesses nothing from closures, so it is safe to mark."""
+    chain = [view]
+    while (inner := getattr(chain[-1], "__dict__", {}).get("__wrapped__")) and inner not in chain:
+        chain.append(inner)
+    return chain
+
+
+def _look_up(marks: WeakKeyDictionary[object, Any], target: object) -> Any:
+    try:
+        return marks.get(target)
+    except TypeError:  # What cannot be a key has no mark.
+        return None

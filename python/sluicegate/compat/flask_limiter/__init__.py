@@ -1,0 +1,25 @@
+"""Stands in for the `Flask-Limiter` package."""
+
+from .._web.engine import RequestLimit
+from . import util
+from ._extension import Limiter
+from ._limits import ApplicationLimit, Limit, MetaLimit, RouteLimit
+from .constants import ExemptionScope, HeaderNames
+from .errors import RateLimitExceeded
+
+HEADERS = HeaderNames
+
+__all__ = [
+    "HEADERS",
+    "ApplicationLimit",
+    "ExemptionScope",
+    "HeaderNames",
+    "Limit",
+    "Limiter",
+    "MetaLimit",
+    "RateLimitExceeded",
+    "RequestLimit",
+    "RouteLimit",
+    "util",
+]
+__version__ = "4.1.1"

@@ -1,0 +1,14 @@
+"""Key functions."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import flask
+
+# The proxy itself is several times slower.
+_current_request: Callable[[], flask.Request] = cast(Any, flask.request)._get_current_object
+
+
+def get_remote_address() -> str:
+    """The peer's address, or 127.0.0.1 if it has none."""
+    return _current_request().remote_addr or "127.0.0.1"

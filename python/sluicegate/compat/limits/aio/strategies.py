@@ -1,0 +1,92 @@
+"""Async strategies. On our own stores each is a face on its sync twin."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import Any, ClassVar
+
+from sluicegate._native import check_cost
+
+from .. import strategies as sync
+from .._procedures import run_async
+from ..limits import RateLimitItem
+from ..storage._stores import call_storage
+from ..util import WindowStats
+from .storage import Storage
+from .storage.memory import BuiltIn
+
+
+class RateLimiter(ABC):
+    def __init__(self, storage: Storage) -> None:
+        if not isinstance(storage, Storage):
+            raise TypeError(f"this strategy needs an async Storage, not {type(storage)}")
+        self.storage = storage
+
+    @abstractmethod
+    async def hit(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool: ...
+
+    @abstractmethod
+    async def test(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool: ...
+
+    @abstractmethod
+    async def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats: ...
+
+    async def clear(self, item: RateLimitItem, *identifiers: object) -> None:
+        await self.storage.clear(item.key_for(*identifiers))
+
+
+class _Twinned(RateLimiter):
+    _twin_class: ClassVar[type[sync._Native]]
+    _twin: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "storage":
+            self._twin_class._procedures.check_support(value)
+            self._twin = self._twin_class(value._twin) if isinstance(value, BuiltIn) else None
+        super().__setattr__(name, value)
+
+    async def hit(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
+        return bool(await self._decide("hit", item, identifiers, cost))
+
+    async def test(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
+        return bool(await self._decide("test", item, identifiers, cost))
+
+    async def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats:
+        figures = await self._ask_storage("read", item, identifiers, 0)
+        return self._twin_class._procedures.stats(item, figures)
+
+    async def clear(self, item: RateLimitItem, *identifiers: object) -> None:
+        await self._ask_storage("clear", item, identifiers, 0)
+
+    def _decide(
+        self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
+    ) -> Awaitable[Any]:
+        twin = self._twin
+        if twin is not None and self.storage._is_as_built:  # type: ignore[attr-defined]
+            return call_storage(twin.storage, getattr(twin, what), item, *identifiers, cost=cost)
+        check_cost(cost)
+        return self._ask_storage(what, item, identifiers, cost)
+
+    def _ask_storage(
+        self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
+    ) -> Awaitable[Any]:
+        procedures = self._twin_class._procedures
+        return run_async(procedures.start(what, self.storage, item, identifiers, cost))
+
+
+class FixedWindowRateLimiter(_Twinned):
+    _twin_class = sync.FixedWindowRateLimiter
+
+
+class MovingWindowRateLimiter(_Twinned):
+    _twin_class = sync.MovingWindowRateLimiter
+
+
+class SlidingWindowCounterRateLimiter(_Twinned):
+    _twin_class = sync.SlidingWindowCounterRateLimiter
+
+
+STRATEGIES: dict[str, type[RateLimiter]] = {
+    strategy._twin_class._procedures.name: strategy for strategy in _Twinned.__subclasses__()
+}

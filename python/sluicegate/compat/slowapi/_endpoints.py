@@ -1,0 +1,112 @@
+"""All that we know of how Starlette and FastAPI hold endpoints and call them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, takewhile
+from typing import Annotated, Any, get_args, get_origin
+
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Match, Route, Router, request_response
+from starlette.types import Scope
+
+ADDED_RESPONSE = "sluicegate_response"
+"""The parameter through which FastAPI lends us the response, where the endpoint asks for none."""
+
+
+def endpoint_for(routes: Sequence[Any], scope: Scope) -> Any:
+    """The endpoint that will serve a request, through included routers and mounts."""
+    found = _match(routes, scope)
+    # FastAPI may serve HEAD from a GET route.
+    if found is None and scope["method"] == "HEAD":
+        return _match(routes, {**scope, "method": "GET"})
+    return found
+
+
+def _match(routes: Sequence[Any], scope: Scope) -> Any:
+    for route in routes:
+        if hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
+            if (found := _match(route.effective_route_contexts(), scope)) is not None:
+                return found
+            continue
+        match, inner = route.matches(scope)
+        if match is Match.FULL:
+            route = getattr(route, "starlette_route", None) or route
+            if not hasattr(route, "routes"):
+                return inner.get("endpoint")
+            has_own_limiter = hasattr(getattr(route.app, "state", None), "limiter")
+            return None if has_own_limiter else _match(route.routes, {**scope, **inner})
+    return None
+
+
+def endpoints_before(routes: Sequence[Any], endpoint: object) -> Iterator[object]:
+    endpoints = (getattr(route, "endpoint", None) for route in _flattened(routes))
+    return takewhile(lambda earlier: earlier is not endpoint, endpoints)
+
+
+def _flattened(routes: Sequence[Any]) -> Iterator[Any]:
+    for route in routes:
+        inner = getattr(getattr(route, "original_router", route), "routes", None)
+        yield from [route] if inner is None else _flattened(inner)
+
+
+def response_parameter(view: Callable[..., Any]) -> str | None:
+    """The parameter in which FastAPI passes the response. It fills only one."""
+    parameters = inspect.signature(view).parameters
+    for name, parameter in parameters.items():
+        kind = parameter.annotation
+        if isinstance(kind, str):
+            with contextlib.suppress(Exception):  # It may name what only a type checker sees.
+                kind = eval(kind, getattr(inspect.unwrap(view), "__globals__", {}))
+        if get_origin(kind) is Annotated:
+            kind = get_args(kind)[0]
+        if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Response):
+            return name
+    return "response" if "response" in parameters else None
+
+
+def ask_for_response(wrapper: Any) -> None:
+    signature = inspect.signature(wrapper)
+    added = inspect.Parameter(
+        ADDED_RESPONSE, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Response
+    )
+    parameters = sorted([*signature.parameters.values(), added], key=lambda it: it.kind)
+    wrapper.__signature__ = signature.replace(parameters=parameters)
+
+
+def routes_in_sight() -> Iterator[Any]:
+    """The routes of the apps and routers that the caller's code has at hand.
+
+    A limit above the route's decorator is never called, and the limiter is never given the app.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (f for f in frames if not f.f_globals.get("__name__", "").startswith("sluicegate."))
+    routers: dict[int, Any] = {}
+    for frame in islice(outside, 3):
+        names = (*frame.f_code.co_names, *frame.f_locals)
+        values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+        for owner in list(values):
+            with contextlib.suppress(AttributeError, TypeError):
+                attributes = object.__getattribute__(owner, "__dict__")
+                values += [attributes[name] for name in frame.f_code.co_names if name in attributes]
+        routers |= {id(it): it for it in values if issubclass(type(it), (Starlette, Router))}
+    for router in routers.values():
+        yield from (route for route in _flattened(router.routes) if isinstance(route, Route))
+
+
+def replace_endpoint(route: Any, wrapper: Callable[..., Any]) -> None:
+    route.endpoint = wrapper
+    if dependant := getattr(route, "dependant", None):
+        dependant.call = wrapper
+        if ADDED_RESPONSE in inspect.signature(wrapper).parameters:
+            dependant.response_param_name = ADDED_RESPONSE
+        return
+    holder = route
+    while hasattr(holder.app, "app"):  # Through the route's own middleware.
+        holder = holder.app
+    holder.app = request_response(wrapper)

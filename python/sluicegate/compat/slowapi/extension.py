@@ -1,0 +1,414 @@
+"""The limiter."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from email.utils import formatdate
+from typing import Any, NamedTuple, TypeVar, cast
+
+from starlette.config import Config
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import JSONResponse, Response
+
+from sluicegate._gate.limit import is_async
+
+from .._web.declared import Check, Declared, Stack, all_fixed, checks_of, plain
+from .._web.engine import MAX_BACKEND_CHECKS, Engine
+from ..limits import RateLimitItem
+from ..limits.errors import ConfigurationError
+from ..limits.storage._stores import call_storage
+from . import _endpoints
+from .errors import RateLimitExceeded
+from .util import get_remote_address
+from .wrappers import LimitGroup
+
+__all__ = ["HEADERS", "MAX_BACKEND_CHECKS", "C", "Limiter", "_rate_limit_exceeded_handler"]
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+StrOrCallableStr = str | Callable[..., str]
+CurrentLimit = tuple[RateLimitItem, list[Any]] | None
+
+# Each refusal is a warning, which should be printed only if the app asks.
+logging.getLogger("slowapi").addHandler(logging.NullHandler())
+
+
+class C:
+    """The settings, which come from the environment or from a `.env` file."""
+
+    ENABLED = "RATELIMIT_ENABLED"
+    KEY_PREFIX = "RATELIMIT_KEY_PREFIX"
+    STRATEGY = "RATELIMIT_STRATEGY"
+    STORAGE_URL = "RATELIMIT_STORAGE_URL"
+    STORAGE_OPTIONS = "RATELIMIT_STORAGE_OPTIONS"
+    SWALLOW_ERRORS = "RATELIMIT_SWALLOW_ERRORS"
+    IN_MEMORY_FALLBACK = "RATELIMIT_IN_MEMORY_FALLBACK"
+    IN_MEMORY_FALLBACK_ENABLED = "RATELIMIT_IN_MEMORY_FALLBACK_ENABLED"
+    APPLICATION_LIMITS = "RATELIMIT_APPLICATION"
+    DEFAULT_LIMITS = "RATELIMIT_DEFAULT"
+    GLOBAL_LIMITS = "RATELIMIT_GLOBAL"
+    HEADERS_ENABLED = "RATELIMIT_HEADERS_ENABLED"
+    HEADER_LIMIT = "RATELIMIT_HEADER_LIMIT"
+    HEADER_REMAINING = "RATELIMIT_HEADER_REMAINING"
+    HEADER_RESET = "RATELIMIT_HEADER_RESET"
+    HEADER_RETRY_AFTER = "RATELIMIT_HEADER_RETRY_AFTER"
+    HEADER_RETRY_AFTER_VALUE = "RATELIMIT_HEADER_RETRY_AFTER_VALUE"
+
+
+class HEADERS:
+    RESET, REMAINING, LIMIT, RETRY_AFTER = range(1, 5)
+
+
+class _Plan(NamedTuple):
+    """What the middleware knows of an endpoint."""
+
+    version: int
+    endpoint: object
+    """Kept, so that its `id` is not used again."""
+    label: str
+    is_exempt: bool
+    limits: list[Declared]
+    early_limits: list[Declared] | None
+    """Those that no wrapper will enforce, or `None` if a wrapper has them all."""
+    early_checks: list[Check] | None
+
+
+def _rate_limit_exceeded_handler(request: Request, exc: Any) -> Response:
+    """The usual handler for `RateLimitExceeded`: a JSON body, and the headers if they are on."""
+    response = JSONResponse({"error": f"Rate limit exceeded: {exc.detail}"}, status_code=429)
+    # The app may have no limiter in its state, or another than the one that refused.
+    limiter = getattr(exc, "_limiter", None) or request.app.state.limiter
+    limiter._inject_headers(response, getattr(request.state, "view_rate_limit", None))
+    return response
+
+
+class Limiter(Engine):
+    """Rate limits for Starlette and FastAPI. Default and application limits need the middleware."""
+
+    _breach_level = logging.WARNING
+    _format_date = staticmethod(formatdate)
+
+    def __init__(
+        self,
+        key_func: Callable[..., str],
+        default_limits: Sequence[StrOrCallableStr] = (),
+        application_limits: Sequence[StrOrCallableStr] = (),
+        headers_enabled: bool = False,
+        strategy: str | None = None,
+        storage_uri: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        auto_check: bool = True,
+        swallow_errors: bool = False,
+        in_memory_fallback: Sequence[StrOrCallableStr] = (),
+        in_memory_fallback_enabled: bool = False,
+        retry_after: str | None = None,
+        key_prefix: str = "",
+        enabled: bool = True,
+        config_filename: str | None = None,
+        key_style: str = "url",
+    ) -> None:
+        if key_style not in ("url", "endpoint"):
+            raise ConfigurationError(f'key_style must be "url" or "endpoint", not {key_style!r}')
+        self.app_config = Config(config_filename or (".env" if os.path.isfile(".env") else None))
+        setting = self.get_app_config
+        super().__init__(setting(C.ENABLED, bool(enabled)))
+        self.logger = logging.getLogger("slowapi")
+        self._key_func, self._key_style, self._auto_check = key_func, key_style, auto_check
+        self._key_prefix = key_prefix or setting(C.KEY_PREFIX, "")
+        self._swallow_errors = setting(C.SWALLOW_ERRORS, bool(swallow_errors))
+        self._slot = f"sluicegate.limiter.{id(self)}"
+        self._plans: dict[int, _Plan] = {}
+
+        def declared(given: Any, name: str, scope: str | None = None) -> list[Declared]:
+            rates = given or setting(name) or ()
+            rates = [rates] if isinstance(rates, str) or callable(rates) else rates
+            return [LimitGroup(rate, key_func, scope) for rate in rates]
+
+        self._application_limits = declared(application_limits, C.APPLICATION_LIMITS, "global")
+        self._default_limits = declared(
+            default_limits or setting(C.GLOBAL_LIMITS), C.DEFAULT_LIMITS
+        )
+        names = [
+            setting(C.HEADER_LIMIT, "X-RateLimit-Limit"),
+            setting(C.HEADER_REMAINING, "X-RateLimit-Remaining"),
+            setting(C.HEADER_RESET, "X-RateLimit-Reset"),
+            setting(C.HEADER_RETRY_AFTER, "Retry-After"),
+        ]
+        self._set_headers(
+            headers_enabled or setting(C.HEADERS_ENABLED, False),
+            names,
+            retry_after or setting(C.HEADER_RETRY_AFTER_VALUE),
+        )
+        self._raw_names = [name.lower().encode() for name in names]
+        self._open(
+            "slowapi",
+            storage_uri or setting(C.STORAGE_URL),
+            {**json.loads(setting(C.STORAGE_OPTIONS) or "{}"), **(storage_options or {})},
+            strategy or setting(C.STRATEGY) or "fixed-window",
+        )
+        self._set_fallback(
+            in_memory_fallback_enabled or setting(C.IN_MEMORY_FALLBACK_ENABLED, False),
+            declared(in_memory_fallback, C.IN_MEMORY_FALLBACK),
+        )
+
+    def get_app_config(self, key: str, default_value: Any = None) -> Any:
+        """A setting, cast to the type of its default."""
+        cast_to = None if default_value is None else type(default_value)
+        return self.app_config.get(key, cast_to, default_value)
+
+    def limit(
+        self,
+        limit_value: StrOrCallableStr,
+        key_func: Callable[..., str] | None = None,
+        per_method: bool = False,
+        methods: Iterable[str] | None = None,
+        error_message: str | Callable[[], str] | None = None,
+        exempt_when: Callable[..., bool] | None = None,
+        cost: int | Callable[..., int] = 1,
+        override_defaults: bool = True,
+    ) -> Callable[[Endpoint], Endpoint]:
+        """A decorator for an endpoint that has a `request` parameter."""
+        options = per_method, methods, error_message, exempt_when, cost, override_defaults
+        return self._decorator(LimitGroup(limit_value, key_func or self._key_func, None, *options))
+
+    def shared_limit(
+        self,
+        limit_value: StrOrCallableStr,
+        scope: StrOrCallableStr,
+        key_func: Callable[..., str] | None = None,
+        error_message: str | Callable[[], str] | None = None,
+        exempt_when: Callable[..., bool] | None = None,
+        cost: int | Callable[..., int] = 1,
+        override_defaults: bool = True,
+    ) -> Callable[[Endpoint], Endpoint]:
+        """`limit`, with one budget for all endpoints that have the same `scope`."""
+        options = False, None, error_message, exempt_when, cost, override_defaults
+        return self._decorator(LimitGroup(limit_value, key_func or self._key_func, scope, *options))
+
+    def exempt(self, obj: Endpoint) -> Endpoint:
+        """Lifts every limit from an endpoint."""
+        self._decorations.exempt(obj, True)
+        return obj
+
+    def _decorator(self, limit: Declared) -> Callable[[Endpoint], Endpoint]:
+        def decorate(view: Endpoint) -> Endpoint:
+            limited = self._decorations.add(view, limit, self._wrap, late=False)
+            if limited is not view:
+                self._guard_routes_of(view)
+            return cast(Endpoint, limited)
+
+        return decorate
+
+    def _guard_routes_of(self, view: Callable[..., Any]) -> None:
+        """Makes a limit above the route's decorator take effect."""
+        routes, decorations = list(_endpoints.routes_in_sight()), self._decorations
+        bare = inspect.unwrap(view)
+        for nth, route in enumerate(routes):
+            if inspect.unwrap(route.endpoint) is bare:
+                earlier = (route.endpoint for route in routes[:nth])
+                for stack in decorations.declared_above(route.endpoint, earlier):
+                    wrapper = decorations.mark(self._wrap(route.endpoint, stack), stack)
+                    _endpoints.replace_endpoint(route, wrapper)
+
+    def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
+        names = list(inspect.signature(view).parameters)
+        name = next((name for name in names if name in ("request", "websocket")), None)
+        if name is None:
+            raise TypeError(f'No "request" or "websocket" argument on function "{view}"')
+        position, label = names.index(name), _label(view)
+        response_name = _endpoints.response_parameter(view)
+        borrows = response_name is None and self._headers_enabled
+
+        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentLimit:
+            request = kwargs.get(name) if len(args) <= position else args[position]
+            if not isinstance(request, HTTPConnection):
+                raise TypeError(
+                    "parameter `request` must be an instance of starlette.requests.Request"
+                )
+            if self._auto_check:
+                if stack.version != self._decorations.version:
+                    self._compile(stack, wrapper)
+                if not stack.is_exempt:
+                    self._enforce(request, label, stack.checks, stack.limits)
+            return cast(CurrentLimit, request.scope.get("state", {}).get("view_rate_limit"))
+
+        def tell(current: CurrentLimit, result: object, lent: object) -> None:
+            response = result if isinstance(result, Response) else lent
+            if isinstance(response, Response):
+                self._add_headers(response.raw_headers, current)
+            elif response_name is not None:
+                raise TypeError(
+                    "parameter `response` must be an instance of starlette.responses.Response"
+                )
+
+        def limited(*args: Any, **kwargs: Any) -> Any:
+            lent = (
+                kwargs.pop(_endpoints.ADDED_RESPONSE, None)
+                if borrows
+                else kwargs.get(response_name or "")
+            )
+            current = admit(args, kwargs) if self.enabled else None
+            result = view(*args, **kwargs)
+            if current and self._headers_enabled:
+                tell(current, result, lent)
+            return result
+
+        async def limited_async(*args: Any, **kwargs: Any) -> Any:
+            lent = (
+                kwargs.pop(_endpoints.ADDED_RESPONSE, None)
+                if borrows
+                else kwargs.get(response_name or "")
+            )
+            current = (
+                await call_storage(self._storage, admit, args, kwargs) if self.enabled else None
+            )
+            result = await view(*args, **kwargs)
+            if current and self._headers_enabled:
+                await call_storage(self._storage, tell, current, result, lent)
+            return result
+
+        wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
+        if borrows:
+            _endpoints.ask_for_response(wrapper)
+        return wrapper
+
+    def _compile(self, stack: Stack, wrapper: object) -> None:
+        stack.checks = self._fixed_checks(stack.limits)
+        stack.is_exempt = bool(self._decorations.exemptions(wrapper))
+        stack.version = self._decorations.version
+
+    def _fixed_checks(self, limits: Sequence[Declared] | None) -> list[Check] | None:
+        is_fixed = all_fixed(limits or (), self._application_limits, self._default_limits)
+        return self._checks_with(limits, None) if is_fixed else None
+
+    def _checks_with(self, limits: Sequence[Declared] | None, request: Any) -> list[Check]:
+        """With `None`, only the application's: the endpoint's wrapper will see to the rest."""
+        checks = checks_of(self._application_limits, request)
+        if limits is not None:
+            own = checks_of(sorted(limits, key=lambda limit: limit.fixed is None), request)
+            checks += own
+            if not any(check.override_defaults for check in own):
+                checks += checks_of(self._default_limits, request)
+        return checks
+
+    def _check_request_limit(
+        self, request: HTTPConnection, endpoint_func: Any, in_middleware: bool = True
+    ) -> None:
+        """Raises if the request is refused. In the middleware, wrappers are left their limits."""
+        if not self.enabled:
+            return
+        plan = self._plans.get(id(endpoint_func))
+        if plan is None or plan.version != self._decorations.version:
+            plan = self._plan(endpoint_func, getattr(request.scope.get("app"), "routes", ()))
+        if plan.is_exempt:
+            return
+        if in_middleware:
+            self._enforce(request, plan.label, plan.early_checks, plan.early_limits)
+        else:
+            self._enforce(request, plan.label, None, plan.limits)
+
+    def _plan(self, endpoint: Any, routes: Sequence[Any]) -> _Plan:
+        decorations = self._decorations
+        above = decorations.declared_above(endpoint, _endpoints.endpoints_before(routes, endpoint))
+        wrapped, unwrapped = (
+            [limit for stack in stacks for limit in stack.limits]
+            for stacks in (decorations.enforced_by(endpoint), above)
+        )
+        early = unwrapped or (None if wrapped else [])
+        if len(self._plans) >= 10_000:
+            self._plans.clear()
+        plan = self._plans[id(endpoint)] = _Plan(
+            decorations.version,
+            endpoint,
+            _label(endpoint),
+            bool(decorations.exemptions(endpoint)),
+            wrapped + unwrapped,
+            early,
+            self._fixed_checks(early),
+        )
+        return plan
+
+    def _enforce(
+        self,
+        request: HTTPConnection,
+        label: str,
+        checks: Sequence[Check] | None,
+        limits: Sequence[Declared] | None,
+    ) -> None:
+        """`checks` are those for `limits`, if they are the same for every request."""
+        scope = request.scope
+        state = scope.get("state") or scope.setdefault("state", {})
+        earlier = scope.get(self._slot, ())
+        if not earlier:
+            state["view_rate_limit"] = None
+        try:
+            for lets_off in self._request_filters:
+                if plain(lets_off()):
+                    return
+            if checks is None:
+                checks = self._checks_with(limits, request)
+            endpoint = scope["path"] if self._key_style == "url" else label
+            counted = self._count(checks, request, scope.get("method", "GET"), endpoint, earlier)
+        except Exception:
+            if self._swallow("check the rate limits"):
+                return
+            raise
+        if not counted:
+            return
+        every = scope[self._slot] = [*earlier, *counted] if earlier else counted
+        foremost = counted[-1]
+        if not foremost.breached and len(every) > 1:
+            foremost = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
+        state["view_rate_limit"] = foremost.limit, foremost.request_args
+        if counted[-1].breached:
+            refusal = RateLimitExceeded(foremost.check)
+            refusal._limiter = self
+            raise refusal
+
+    def _inject_headers(self, response: Response, current_limit: CurrentLimit) -> Response:
+        """For handlers of the user's own. `current_limit` is `request.state.view_rate_limit`."""
+        self._add_headers(response.raw_headers, current_limit)
+        return response
+
+    def _inject_asgi_headers(
+        self, headers: MutableHeaders, current_limit: CurrentLimit
+    ) -> MutableHeaders:
+        self._add_headers(headers.raw, current_limit)
+        return headers
+
+    def _add_headers(self, raw: list[tuple[bytes, bytes]], current: CurrentLimit) -> None:
+        if current is None or not (self.enabled and self._headers_enabled):
+            return
+        limit_name, remaining_name, reset_name, retry_name = self._raw_names
+        own_retry, repeats = None, False
+        for name, value in raw:
+            if name == retry_name:
+                own_retry, repeats = value.decode("latin-1"), True
+            elif name == limit_name:
+                repeats = True
+        values = self._header_values(current[0], current[1], False, own_retry)
+        if values is not None:
+            if repeats:
+                raw[:] = [field for field in raw if field[0] not in self._raw_names]
+            raw += (
+                (limit_name, b"%d" % values[0]),
+                (remaining_name, b"%d" % values[1]),
+                (reset_name, b"%r" % values[2]),
+                (retry_name, values[3].encode()),
+            )
+
+    def _reset_at(self, reset: float) -> float:
+        return reset + 1
+
+    def _address(self, request: HTTPConnection) -> str:
+        return get_remote_address(request)
+
+
+def _label(endpoint: Any) -> str:
+    named = endpoint if hasattr(endpoint, "__name__") else type(endpoint)
+    return f"{named.__module__}.{named.__name__}"

@@ -1,0 +1,3 @@
+"""The release whose interface this module has."""
+
+__version__ = "0.4.0"
