@@ -61,10 +61,13 @@ def print_header(cells: list[str]) -> None:
 
 @contextlib.contextmanager
 def running(command: str, **options: Any) -> Iterator[int]:
-    """Runs a server on a free loopback port, which fills `{port}` in the command."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = command.format(port=port).split()
+    """Runs a server on a free loopback port, which fills `{port}`. `{spare}` is another."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        port, spare = one.getsockname()[1], two.getsockname()[1]
+    words = command.format(port=port, spare=spare).split()
     words = words if words[0].endswith("-server") else [sys.executable, "-m", *words]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(words, **quiet, **options) as server:

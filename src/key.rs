@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::hash::{BuildHasher, RandomState};
 
+use sha2::{Digest as _, Sha256};
 use siphasher::sip128::SipHasher13;
 
 /// Keys of different forms never match, whatever their bytes.
@@ -39,21 +40,42 @@ impl<'a> Key<'a> {
     }
 }
 
-/// A keyed hash. Clients do not know the secret behind it, so they cannot aim at a collision.
+/// What a store holds in place of a key. Clients cannot make two collide.
 ///
-/// Digests nest: a store's secret gives each limit's digest, and that gives its keys' digests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Digests nest: a store's gives each limit's, and that gives its keys'. Under a secret one they
+/// are SipHash. Under [`Digest::PUBLIC`], on which all machines agree, they have to be SHA-256.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Digest(pub u64, pub u64);
 
+/// The bit of the first word that tells the two apart.
+const IS_PUBLIC: u64 = 1 << 8;
+
 impl Digest {
+    pub const PUBLIC: Digest = Digest(IS_PUBLIC, 0);
+
     pub fn random() -> Digest {
         let seeded_by_the_system = RandomState::new();
-        Digest(seeded_by_the_system.hash_one(0), seeded_by_the_system.hash_one(1))
+        Digest(seeded_by_the_system.hash_one(0) & !IS_PUBLIC, seeded_by_the_system.hash_one(1))
     }
 
     #[inline(always)]
     pub fn of(self, key: &Key) -> Digest {
+        if self.0 & IS_PUBLIC != 0 {
+            return self.public_of(key);
+        }
         let hash = SipHasher13::new_with_keys(self.0, self.1 ^ key.form as u64).hash(&key.bytes);
-        Digest(hash.h1, hash.h2)
+        Digest(hash.h1 & !IS_PUBLIC, hash.h2)
+    }
+
+    #[inline(never)]
+    fn public_of(self, key: &Key) -> Digest {
+        let mut hasher = Sha256::new();
+        for part in
+            [&self.0.to_le_bytes()[..], &self.1.to_le_bytes(), &[key.form as u8], &key.bytes]
+        {
+            hasher.update(part);
+        }
+        let [high, low, ..]: [[u8; 8]; 4] = bytemuck::cast(<[u8; 32]>::from(hasher.finalize()));
+        Digest(u64::from_le_bytes(high) | IS_PUBLIC, u64::from_le_bytes(low))
     }
 }

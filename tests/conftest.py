@@ -7,7 +7,7 @@ import pytest
 from sluicegate import ManualClock
 from sluicegate._native import shared_path_prefixes
 
-pytest_plugins = ["pytester", "support.servers"]
+pytest_plugins = ["pytester", "support.servers", "support.redis_servers"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def shared_url():
             os.unlink(path)
 
 
-@pytest.fixture(params=["memory", "shared"])
+@pytest.fixture(params=["memory", "shared", "redis", "valkey", "cluster"])
 def store(request):
     """The URL of an empty store of each kind."""
     if request.param == "memory":

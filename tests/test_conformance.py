@@ -199,7 +199,13 @@ def test_a_step_back_neither_frees_nor_locks_out(algorithm, store):
 
 @each_algorithm
 @pytest.mark.parametrize(
-    "rate", ["5/second; 40/minute", "3000/minute", "1000000000000000/3650 days; 9/calendar hour"]
+    "rate",
+    [
+        "5/second; 40/minute",
+        "3000/minute",
+        "1000000000000000/3650 days; 9/calendar hour",
+        "900/calendar week; 2000/2 months",
+    ],
 )
 def test_every_store_agrees_with_private_memory(algorithm, rate, options, clock):
     clock.advance(1_700_000_000)
@@ -231,6 +237,21 @@ def test_threads_get_exactly_the_limit(rate, release_gil, store):
     finally:
         sys.setswitchinterval(interval)
     assert sum(counts) == 1000
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    "rate", ["999999999999999/3001 days", "1.7/3s burst 50", "7/year; 3/month; 1/calendar week"]
+)
+def test_every_store_agrees_on_huge_numbers_and_a_clock_that_jumps(algorithm, rate, options, clock):
+    limiter = Limiter(rate, algorithm=algorithm, **options)
+    model = Limiter(rate, algorithm=algorithm, clock=clock)
+    chance = random.Random(4)
+    for _ in range(300):
+        clock.advance(chance.choice([0.000001, 1.1, 3601, 86400 * 9.3]) * chance.random())
+        cost = chance.randint(0, model.peek().limit // chance.choice([1, 50]) + 1)
+        assert limiter.decide(cost) == model.decide(cost)
+        clock.advance(-chance.choice([0, 0, 0, 0.000002]))
 
 
 def test_aio_has_the_same_methods_and_usage(store):

@@ -40,9 +40,12 @@ def test_the_demo_refuses_a_burst():
     [page for page in PAGES if "```python" in page.read_text("utf-8")],
     ids=lambda page: page.name,
 )
-def test_the_examples_in_the_manual_run(page, tmp_path, shared_url):
+def test_the_examples_in_the_manual_run(page, tmp_path, shared_url, lasting):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     code = code.replace("shared://", f"{shared_url}-")
+    if "redis://" in code:
+        lasting("redis").admin.flushall()
+        code = code.replace("localhost:6379", f"127.0.0.1:{lasting('redis').port}")
     (tmp_path / "test_page.py").write_text(code, "utf-8")
     python(*["-m", "pytest"] if "\ndef test_" in code else ["test_page.py"], cwd=tmp_path)
 

@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from formats.make_shared import KEYS, RATES, START
+from formats.make_samples import KEYS, RATES, START
 from support.servers import wait_for
 
 from sluicegate import Limiter, ManualClock, StoreError

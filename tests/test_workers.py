@@ -99,6 +99,7 @@ def test_usage_is_kept_through_a_reload_and_the_death_of_every_worker(command, s
     assert statuses(server.port, 40) == {200: 40}
     server.process.send_signal(signal.SIGHUP)
     second = workers(server.port, count, besides=first)
+    wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in first))
     for pid in second:
         os.kill(pid, signal.SIGKILL)
     workers(server.port, count, besides=first | second)

@@ -35,9 +35,9 @@ jobs:
           CIBW_BEFORE_ALL_LINUX: curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --profile minimal
           CIBW_ENVIRONMENT_LINUX: PATH=$HOME/.cargo/bin:$PATH
           CIBW_ENVIRONMENT_MACOS: MACOSX_DEPLOYMENT_TARGET=11.0
-          CIBW_TEST_REQUIRES: pytest pytest-timeout
+          CIBW_TEST_REQUIRES: pytest pytest-timeout redis
           CIBW_TEST_COMMAND: >-
-            pytest -q {project}/tests/test_rates.py {project}/tests/test_limiter.py
+            pytest -q -k "not redis and not valkey and not cluster" {project}/tests/test_rates.py {project}/tests/test_limiter.py
             {project}/tests/test_conformance.py {project}/tests/test_local_stores.py
       - uses: actions/upload-artifact@v4
         with:

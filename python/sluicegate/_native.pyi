@@ -11,6 +11,7 @@ from sluicegate._aio import AsyncLimiter
 __all__ = [
     "Budget",
     "Decision",
+    "Errand",
     "FixedWindow",
     "HttpOptions",
     "KeySource",
@@ -18,6 +19,7 @@ __all__ = [
     "Limiter",
     "ManualClock",
     "Rate",
+    "RedisTokenBucket",
     "SlidingWindowCounter",
     "SlidingWindowLog",
     "Store",
@@ -27,6 +29,7 @@ __all__ = [
     "__version__",
     "check_cost",
     "remove_if_unused",
+    "run_errands",
     "shared_path_prefixes",
 ]
 __version__: str
@@ -37,13 +40,18 @@ _Network: TypeAlias = str | IPv4Network | IPv6Network | IPv4Address | IPv6Addres
 _Proxies: TypeAlias = int | _Network | Iterable[_Network]
 
 @type_check_only
-class _Options(TypedDict, total=False):
-    store: str | None
-    name: str | None
+class _Settings(TypedDict, total=False):
     clock: Callable[[], float] | None
     release_gil: bool
     max_memory: int | None
     on_error: _OnError
+    prefetch: int | None
+
+@type_check_only
+class _Options(_Settings, total=False):
+    store: object
+    """A URL, or a redis-py client."""
+    name: str | None
 
 class StoreError(OSError):
     """A store cannot be opened, or has failed under `on_error="raise"`."""
@@ -122,6 +130,18 @@ class TokenBucket(Limiter):
         **options: Unpack[_Options],
     ) -> Self: ...
 
+class RedisTokenBucket(Limiter):
+    """A token bucket kept in Redis under `bucket_key`, through a redis-py client or a URL."""
+
+    def __new__(
+        cls,
+        redis_client: object,
+        bucket_key: str,
+        capacity: int,
+        fill_rate: float,
+        **options: Unpack[_Settings],
+    ) -> Self: ...
+
 class LeakyBucket(Limiter):
     """Holds `capacity` requests, starts empty, and lets `leak_rate` out each second."""
 
@@ -170,6 +190,18 @@ class KeySource:
 @final
 class Store:
     def __new__(cls, **options: Unpack[_Options]) -> Self: ...
+    @property
+    def is_remote(self) -> bool: ...
+
+@final
+class Errand:
+    def __new__(cls) -> Self: ...
+    def attempt(
+        self,
+        method: Callable[..., object],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+    ) -> object: ...
 
 @final
 class Rate:
@@ -187,6 +219,8 @@ class Budget:
     def __new__(
         cls, store: Store, options: HttpOptions, identity: _Key, name: str | None
     ) -> Self: ...
+    @property
+    def is_remote(self) -> bool: ...
 
 @disjoint_base
 class Ticket:
@@ -209,3 +243,4 @@ class Ticket:
 def check_cost(cost: object) -> None: ...
 def shared_path_prefixes() -> list[str]: ...
 def remove_if_unused(path: str) -> None: ...
+def run_errands(errands: list[Errand]) -> None: ...

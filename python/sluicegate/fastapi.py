@@ -21,8 +21,9 @@ from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sluicegate import _errands
 from sluicegate._gate.base import BaseGate
-from sluicegate._gate.limit import PREFLIGHT, is_async, is_preflight, result_of
+from sluicegate._gate.limit import PREFLIGHT, Term, is_async, is_preflight, result_of
 from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage, Visit
 from sluicegate._gate.process import is_called_from
 from sluicegate._starlette_routes import RouteMap, trace
@@ -101,6 +102,10 @@ class Gate(BaseGate[Starlette]):
         anyio.from_thread.run(self._enforce, visit, stage)
 
     async def _admit(self, visit: _Visit, stage: Stage) -> bool:
+        terms = stage.fixed or await self._terms(visit, stage)
+        return await self._hold(await _errands.call(visit.charge, visit.scope, terms))
+
+    async def _terms(self, visit: _Visit, stage: Stage) -> list[Term]:
         """Asks the app's callables, and leaves the body readable for the endpoint."""
         receive, seen = visit.receive, deque[Message]()
 
@@ -113,12 +118,11 @@ class Gate(BaseGate[Starlette]):
 
         request = _request(visit.scope, record)
         try:
-            terms = await stage.terms(visit, request)
+            return await stage.terms(visit, request)
         finally:
             if seen:
                 visit.receive = replay
                 await cast(Request, request).close()
-        return await self._hold(visit.charge(visit.scope, terms))
 
     async def _hold(self, delay: float | None) -> bool:
         if delay and self._storage.really_waits:
@@ -222,7 +226,7 @@ def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
         token = _current.set(visit)
         try:
             for stage in plan.early:
-                if stage.fixed:
+                if stage.is_instant:
                     delay = visit.charge(scope, stage.fixed)
                     admitted = delay == 0 or await stage.gate._hold(delay)
                 else:

@@ -84,6 +84,43 @@ impl TokenBucket {
     }
 }
 
+/// A token bucket that is kept in Redis under `bucket_key`, through a redis-py client or a URL.
+#[pyclass(frozen, subclass, extends = Limiter, module = "sluicegate")]
+pub struct RedisTokenBucket;
+
+#[pymethods]
+impl RedisTokenBucket {
+    #[new]
+    #[pyo3(signature = (redis_client, bucket_key, capacity, fill_rate, **options))]
+    fn new(
+        redis_client: Value,
+        bucket_key: Value,
+        capacity: Value,
+        fill_rate: Value,
+        options: Option<Options>,
+    ) -> PyResult<PyClassInitializer<Self>> {
+        let options =
+            options.map_or_else(|| Ok(PyDict::new(bucket_key.py())), PyDictMethods::copy)?;
+        for (option, argument, value) in
+            [("store", "redis_client", redis_client), ("name", "bucket_key", bucket_key)]
+        {
+            if value.is_none() || options.contains(option)? {
+                return Err(PyTypeError::new_err(format!(
+                    "RedisTokenBucket needs {argument}, in place of {option}="
+                )));
+            }
+            options.set_item(option, value)?;
+        }
+        Ok(bucket(
+            Kind::TokenBucket,
+            ("capacity", capacity),
+            ("fill_rate", fill_rate),
+            Some(&options),
+        )?
+        .add_subclass(Self))
+    }
+}
+
 /// Holds `capacity` requests, starts empty, and lets `leak_rate` out each second.
 #[pyclass(frozen, subclass, extends = Limiter, module = "sluicegate")]
 pub struct LeakyBucket;

@@ -162,7 +162,8 @@ impl Limiter {
         }
         self.store.read_clock(py)?;
         let store = &self.store.store;
-        let fits = py.detach(|| store.take_each(&self.rules, &digests, tokens.or_one()));
+        let fits =
+            self.store.wait_for(py, || store.take_each(&self.rules, &digests, tokens.or_one()))?;
         self.store.log_notices(py)?;
         PyList::new(py, fits?)
     }
@@ -194,7 +195,9 @@ impl Limiter {
         // Getting the GIL back can take a whole switch interval, for which the loop would stand still.
         let (store, rules) = (self.store.clone_ref(py), self.rules.clone());
         let keeping_gil = Limiter { store, rules, keep_gil: true, aio: OnceLock::new(), ..*self };
-        let aio = py.import("sluicegate._aio")?.call_method1("AsyncLimiter", (keeping_gil,))?;
+        let aio = py
+            .import("sluicegate._aio")?
+            .call_method1("AsyncLimiter", (keeping_gil, self.store.is_remote()))?;
         Ok(self.aio.get_or_init(|| aio.unbind()))
     }
 

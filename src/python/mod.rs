@@ -5,8 +5,10 @@ mod args;
 mod clock;
 mod compat;
 mod decision;
+mod errand;
 mod key;
 mod limiter;
+mod remote;
 mod request;
 mod response;
 mod store;
@@ -19,10 +21,12 @@ mod _native {
     #[pymodule_export]
     use super::{
         algorithms::{
-            FixedWindow, LeakyBucket, SlidingWindowCounter, SlidingWindowLog, TokenBucket,
+            FixedWindow, LeakyBucket, RedisTokenBucket, SlidingWindowCounter, SlidingWindowLog,
+            TokenBucket,
         },
         clock::ManualClock,
         decision::Decision,
+        errand::{Errand, run_errands},
         limiter::Limiter,
         request::{HttpOptions, KeySource},
         store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},

@@ -8,12 +8,14 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyOSError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::args::{text, whole, wrong_type, wrong_value};
 use super::clock::{ManualClock, unix_nanos};
+use super::{errand, remote};
 use crate::clock::Clock;
+use crate::store::remote::Remote;
 use crate::store::{
     self, Action, Backend, Charge, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError,
     Report, Store, shared,
@@ -47,7 +49,9 @@ pub fn remove_if_unused(path: PathBuf) -> PyResult<()> {
 /// The options that limiters and gates have in common.
 #[derive(Default)]
 pub struct Options<'py> {
-    url: Option<String>,
+    /// A URL, or a client.
+    store: Option<Bound<'py, PyAny>>,
+    prefetch: u64,
     pub name: Option<String>,
     clock: Option<Bound<'py, PyAny>>,
     max_memory: Option<u64>,
@@ -61,11 +65,9 @@ impl<'py> Options<'py> {
         for (option, value) in given.into_iter().flatten() {
             let option: &str = option.extract()?;
             match option {
-                "store" | "name" | "clock" | "max_memory" if value.is_none() => {}
-                "store" => {
-                    options.url =
-                        Some(text(option, "a URL such as \"memory://\"", &value)?.trim().into())
-                }
+                "store" | "name" | "clock" | "max_memory" | "prefetch" if value.is_none() => {}
+                "store" => options.store = Some(value),
+                "prefetch" => options.prefetch = whole(option, &value)?,
                 "name" => match text(option, "a string", &value)? {
                     "" => return Err(wrong_value(option, "a string with something in it", &value)),
                     name => options.name = Some(name.into()),
@@ -99,7 +101,7 @@ impl<'py> Options<'py> {
                 }
                 _ => {
                     return Err(PyTypeError::new_err(format!(
-                        "unknown option {option:?}; use store, name, clock, release_gil, max_memory or on_error"
+                        "unknown option {option:?}; use store, name, clock, release_gil, max_memory, on_error or prefetch"
                     )));
                 }
             }
@@ -109,25 +111,29 @@ impl<'py> Options<'py> {
 
     /// Whether the store lies outside this process, where only a name can tell limiters apart.
     pub fn needs_name(&self) -> PyResult<bool> {
-        Ok(!matches!(self.location()?, Location::Memory))
+        Ok(!matches!(self.location()?, Some(Location::Memory)))
     }
 
-    fn location(&self) -> PyResult<Location<'_>> {
-        self.url
-            .as_deref()
-            .map_or(Ok(Location::Memory), Location::parse)
-            .map_err(PyValueError::new_err)
+    /// `None` if the store is not a URL.
+    fn location(&self) -> PyResult<Option<Location<'_>>> {
+        let Some(store) = &self.store else { return Ok(Some(Location::Memory)) };
+        let Ok(url) = store.cast::<PyString>() else { return Ok(None) };
+        Location::parse(url.to_str()?).map(Some).map_err(PyValueError::new_err)
     }
 
     fn backend(&self, py: Python<'_>) -> PyResult<Backend> {
-        match self.location()? {
-            Location::Memory => self.memory().map(Backend::Memory),
-            Location::Shared(name) => {
+        Ok(match (self.location()?, &self.store) {
+            (Some(Location::Memory), _) | (_, None) => Backend::Memory(self.memory()?),
+            (Some(Location::Shared(name)), _) => {
                 let opened = shared::open(name, self.max_memory)?;
                 opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
-                Ok(Backend::Shared(opened.shared))
+                Backend::Shared(opened.shared)
             }
-        }
+            (Some(Location::Redis(url)), Some(text)) => {
+                Backend::Remote(remote::open_url(py, text.extract()?, *url, self.max_memory)?)
+            }
+            (None, Some(client)) => Backend::Remote(remote::open_client(client, self.max_memory)?),
+        })
     }
 
     /// Limiters with the same name and clock share their memory for as long as one of them lives.
@@ -173,10 +179,13 @@ impl PyStore {
                 Err(_) => (Clock::Given(Arc::default()), Some(clock.clone().unbind())),
             },
         };
-        Ok(PyStore {
-            store: Store { backend: options.backend(py)?, clock, on_error: options.on_error },
+        let Options { on_error, prefetch, .. } = *options;
+        let opened = PyStore {
+            store: Store { backend: options.backend(py)?, clock, on_error, prefetch },
             callable,
-        })
+        };
+        opened.log_notices(py)?;
+        Ok(opened)
     }
 
     /// Applies `action`, and returns whether every rule had room. A wait always releases the GIL.
@@ -191,13 +200,56 @@ impl PyStore {
     ) -> PyResult<bool> {
         self.read_clock(py)?;
         let store = &self.store;
-        let tried = match keep_gil {
-            true => store.try_apply(action, charges, report),
-            false => py.detach(|| store.try_apply(action, charges, report)),
+        let tried = match (&store.backend, keep_gil) {
+            (Backend::Remote(remote), _) => {
+                return self.apply_remotely(py, remote, action, charges, report);
+            }
+            (_, true) => store.try_apply(action, charges, report),
+            (_, false) => py.detach(|| store.try_apply(action, charges, report)),
         };
-        let fits = tried.or_else(|_| py.detach(|| store.apply(action, charges, report)));
+        let fits = tried.map_or_else(|| py.detach(|| store.apply(action, charges, report)), Ok);
         self.log_notices(py)?;
         Ok(fits?)
+    }
+
+    /// The same, but during an errand's attempt it raises `WouldWait` rather than wait.
+    #[inline(never)]
+    fn apply_remotely(
+        &self,
+        py: Python<'_>,
+        remote: &Arc<Remote>,
+        action: Action,
+        charges: &[Charge],
+        report: &mut impl Report,
+    ) -> PyResult<bool> {
+        let store = &self.store;
+        errand::with_current(|errand| {
+            let mut errand = errand.map(|errand| errand.try_borrow_mut(py)).transpose()?;
+            let fits = if let Some(answer) = errand.as_mut().and_then(|errand| errand.take_answer())
+            {
+                answer.map(|outcomes| report.fill(&outcomes))
+            } else if let Some(fits) = store.try_apply(action, charges, report) {
+                Ok(fits)
+            } else if let Some(errand) = &mut errand {
+                return Err(errand.leave(remote, (store, action, charges)));
+            } else {
+                self.wait_for(py, || store.apply(action, charges, report))?
+            };
+            self.log_notices(py)?;
+            Ok(fits?)
+        })
+    }
+
+    /// Runs work that may wait for the store, while other threads go on.
+    pub fn wait_for<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> T + Send,
+    ) -> PyResult<T> {
+        match &self.store.backend {
+            Backend::Remote(store) => remote::run_io(py, &*store.server, work),
+            _ => Ok(py.detach(work)),
+        }
     }
 
     #[inline(always)]
@@ -238,6 +290,12 @@ impl PyStore {
     #[pyo3(signature = (**options))]
     fn new(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         PyStore::open(py, &Options::read(options)?)
+    }
+
+    /// Whether its calls go over the network.
+    #[getter]
+    pub fn is_remote(&self) -> bool {
+        matches!(self.store.backend, Backend::Remote(_))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

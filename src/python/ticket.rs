@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::args::{self, whole};
 use super::clock::to_seconds;
 use super::decision::Decision;
+use super::errand::WouldWait;
 use super::key::key;
 use super::request::{HttpOptions, Request};
 use super::response::Fields;
@@ -79,6 +80,11 @@ impl Budget {
         Ok(Budget { store, options, digest, name })
     }
 
+    #[getter]
+    fn is_remote(&self) -> bool {
+        self.store.get().is_remote()
+    }
+
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.store)
     }
@@ -122,9 +128,45 @@ pub struct Ticket {
     spends: Vec<Spend>,
     /// Those from here on have not been charged.
     charged: usize,
+    progress: Progress,
+}
+
+/// How far `charge` had got when it had to wait for the store, so that it can carry on.
+#[derive(Default)]
+enum Progress {
+    #[default]
+    Idle,
+    /// With the first spend that is its own.
+    Charging(usize),
+    /// After a refusal, or after this error.
+    Refunding(Option<PyErr>),
 }
 
 impl Ticket {
+    fn add<'py>(&mut self, request: Request<'_, 'py>, terms: &Bound<'py, PyList>) -> PyResult<()> {
+        terms.iter().try_for_each(|term| {
+            let (budget, rate, key, cost): (
+                Py<Budget>,
+                Py<Rate>,
+                Bound<'py, PyAny>,
+                Bound<'py, PyAny>,
+            ) = term.extract()?;
+            let key = request.digest(budget.get().digest, &key, budget.get().options.get())?;
+            // A budget that a request meets twice, by name, is charged once, at the higher cost.
+            let twins = self
+                .spends
+                .iter()
+                .filter(|spend| spend.key == key && spend.rate.get() == rate.get());
+            let paid = twins.map(|spend| spend.tokens).reduce(u64::saturating_add);
+            let cost = whole("cost", &cost)?;
+            if paid.is_none_or(|paid| paid < cost) {
+                let tokens = cost - paid.unwrap_or(0);
+                self.spends.push(Spend { budget, rate, key, tokens, outcomes: Outcomes::new() });
+            }
+            Ok(())
+        })
+    }
+
     /// Charges the spends from `self.charged` on. They go together unless two share a key.
     fn charge_pending(&mut self, py: Python<'_>) -> PyResult<bool> {
         while self.charged < self.spends.len() {
@@ -161,9 +203,8 @@ impl Ticket {
 
     /// The limit that speaks for the request. Its gate's header styles and clock are used.
     fn decisive(&self) -> Option<&Spend> {
-        self.spends
-            .iter()
-            .min_by_key(|spend| spend.outcomes.iter().map(|outcome| outcome.slack()).min())
+        let decided = self.spends.iter().filter(|spend| !spend.outcomes.is_empty());
+        decided.min_by_key(|spend| spend.outcomes.iter().map(|outcome| outcome.slack()).min())
     }
 
     fn refusal(&self) -> PyResult<(&Spend, Layer<'_>)> {
@@ -191,7 +232,7 @@ impl Ticket {
 impl Ticket {
     #[new]
     fn new(asgi: bool, outlet: Option<Py<PyAny>>) -> Self {
-        Ticket { asgi, outlet, spends: Vec::new(), charged: 0 }
+        Ticket { asgi, outlet, spends: Vec::new(), charged: 0, progress: Progress::Idle }
     }
 
     /// Charges `terms`, each `(budget, rate, key, cost)` and all on one store.
@@ -204,48 +245,54 @@ impl Ticket {
         terms: &Bound<'py, PyList>,
     ) -> PyResult<Option<f64>> {
         let (py, request) = (request.py(), Request { raw: request, asgi: self.asgi });
-        self.spends.truncate(self.charged);
-        let first = self.charged;
-        let added = terms.iter().try_for_each(|term| {
-            let (budget, rate, key, cost): (
-                Py<Budget>,
-                Py<Rate>,
-                Bound<'py, PyAny>,
-                Bound<'py, PyAny>,
-            ) = term.extract()?;
-            let key = request.digest(budget.get().digest, &key, budget.get().options.get())?;
-            // A budget that a request meets twice, by name, is charged once, at the higher cost.
-            let twins = self
-                .spends
-                .iter()
-                .filter(|spend| spend.key == key && spend.rate.get() == rate.get());
-            let paid = twins.map(|spend| spend.tokens).reduce(u64::saturating_add);
-            let cost = whole("cost", &cost)?;
-            if paid.is_none_or(|paid| paid < cost) {
-                let tokens = cost - paid.unwrap_or(0);
-                self.spends.push(Spend { budget, rate, key, tokens, outcomes: Outcomes::new() });
-            }
-            Ok(())
-        });
-        let fits = added
-            .and_then(|()| self.charge_pending(py))
-            .inspect_err(|_| self.spends.truncate(self.charged));
-        if !matches!(fits, Ok(true)) {
-            self.refund(py)?;
-            return fits.map(|_| None);
+        loop {
+            self.progress = match std::mem::take(&mut self.progress) {
+                Progress::Idle => {
+                    self.spends.truncate(self.charged);
+                    match self.add(request, terms) {
+                        Ok(()) => Progress::Charging(self.charged),
+                        Err(error) => Progress::Refunding(Some(error)),
+                    }
+                }
+                Progress::Charging(first) => match self.charge_pending(py) {
+                    Ok(true) => {
+                        let outcomes =
+                            self.spends[first..].iter().flat_map(|spend| &spend.outcomes);
+                        return Ok(Some(to_seconds(
+                            outcomes.map(|outcome| outcome.delay).max().unwrap_or(0),
+                        )));
+                    }
+                    Ok(false) => Progress::Refunding(None),
+                    Err(error) if error.is_instance_of::<WouldWait>(py) => {
+                        self.progress = Progress::Charging(first);
+                        return Err(error);
+                    }
+                    Err(error) => Progress::Refunding(Some(error)),
+                },
+                Progress::Refunding(cause) => match self.refund(py) {
+                    Ok(()) => return cause.map_or(Ok(None), Err),
+                    Err(error) => {
+                        self.progress = Progress::Refunding(cause);
+                        return Err(error);
+                    }
+                },
+            };
         }
-        let delays = self.spends[first..]
-            .iter()
-            .flat_map(|spend| &spend.outcomes)
-            .map(|outcome| outcome.delay);
-        Ok(Some(to_seconds(delays.max().unwrap_or(0))))
     }
 
     /// Gives back all that this request has been charged.
     fn refund(&mut self, py: Python<'_>) -> PyResult<()> {
-        for spend in self.spends.drain(..std::mem::take(&mut self.charged)) {
-            let refund = Action::Refund(&spend.outcomes);
-            spend.store().apply(py, true, refund, &[spend.charge()], &mut Outcomes::new())?;
+        while let Some(last) = self.charged.checked_sub(1) {
+            let spend = &self.spends[last];
+            spend.store().apply(
+                py,
+                true,
+                Action::Refund(&spend.outcomes),
+                &[spend.charge()],
+                &mut Outcomes::new(),
+            )?;
+            self.spends.remove(last);
+            self.charged = last;
         }
         Ok(())
     }

@@ -1,15 +1,18 @@
 //! Store URLs.
 
+use super::redis::url;
+
 const MAX_NAME: usize = 100;
 
 pub enum Location<'a> {
     Memory,
     Shared(&'a str),
+    Redis(Box<url::Url>),
 }
 
 impl Location<'_> {
     pub fn parse(url: &str) -> Result<Location<'_>, String> {
-        const CHOICES: &str = "use \"memory://\" or \"shared://name\"";
+        const CHOICES: &str = "use \"memory://\", \"shared://name\" or \"redis://host\"";
         let Some((scheme, rest)) = url.trim().split_once("://") else {
             return Err(format!("the store is not a URL; {CHOICES}"));
         };
@@ -29,8 +32,11 @@ impl Location<'_> {
                     )),
                 }
             }
-            // Only the scheme is shown, since the rest may hold a password.
-            _ => Err(format!("unknown store scheme {scheme:?}; {CHOICES}")),
+            scheme => match url::parse(scheme, rest) {
+                Some(url) => Ok(Location::Redis(url?.into())),
+                // Only the scheme is shown, since the rest may hold a password.
+                None => Err(format!("unknown store scheme {scheme:?}; {CHOICES}")),
+            },
         }
     }
 }

@@ -1,26 +1,32 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 
+mod failover;
 mod local;
 mod location;
+mod lock;
 mod memory;
 mod notice;
+pub mod redis;
+pub mod remote;
 pub mod shared;
 mod table;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::clock::{Clock, SECOND};
+use crate::clock::Clock;
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
 use crate::rule::Rule;
+pub use failover::OnError;
+pub use local::MIN_BYTES;
 use local::Shards;
-pub use local::{Busy, MIN_BYTES};
 pub use location::Location;
+use lock::persist;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
+use remote::{Call, Failure, Remote};
 use shared::{Shared, Vigil};
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
@@ -48,9 +54,19 @@ pub trait Report: Default + Send {
     const DETAILS: bool;
     fn push(&mut self, outcome: Outcome);
     fn clear(&mut self);
+
+    /// Reports all of `outcomes`, and returns whether they all fit.
+    fn fill(&mut self, outcomes: &Outcomes) -> bool {
+        outcomes.iter().for_each(|outcome| self.push(*outcome));
+        all_fit(outcomes)
+    }
 }
 
 pub type Outcomes = SmallVec<[Outcome; 2]>;
+
+pub fn all_fit(outcomes: &Outcomes) -> bool {
+    outcomes.iter().all(|outcome| outcome.fits)
+}
 
 impl Report for () {
     const DETAILS: bool = false;
@@ -73,20 +89,11 @@ impl Report for Outcomes {
 #[derive(Debug)]
 pub struct StoreError(pub String);
 
-/// What to do while a store fails.
-#[derive(Clone, Copy, Default)]
-pub enum OnError {
-    #[default]
-    Local,
-    Allow,
-    Deny,
-    Raise,
-}
-
 #[derive(Clone)]
 pub enum Backend {
     Memory(Arc<Memory>),
     Shared(Arc<Shared>),
+    Remote(Arc<Remote>),
 }
 
 #[derive(Clone)]
@@ -94,6 +101,17 @@ pub struct Store {
     pub backend: Backend,
     pub clock: Clock,
     pub on_error: OnError,
+    /// How many tokens to take from a remote store at once.
+    pub prefetch: u64,
+}
+
+/// One call to one store, among others that go out together.
+pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
+
+impl Action<'_> {
+    fn refunds_a_stand_in(self) -> bool {
+        matches!(self, Action::Refund([Outcome { stood_in: true, .. }, ..]))
+    }
 }
 
 impl Store {
@@ -102,39 +120,44 @@ impl Store {
         match &self.backend {
             Backend::Memory(memory) => memory.secret.of(name),
             Backend::Shared(shared) => shared.secret.of(name),
+            Backend::Remote(_) => Digest::PUBLIC.of(name),
         }
     }
 
-    /// Whether every rule had room. Does nothing if that would mean waiting.
+    /// Whether every rule had room, or `None` if finding out would mean waiting.
     #[inline(always)]
     pub fn try_apply(
         &self,
         action: Action,
         charges: &[Charge],
         report: &mut impl Report,
-    ) -> Result<bool, Busy> {
+    ) -> Option<bool> {
         match &self.backend {
             Backend::Memory(memory) => {
-                local::try_apply(&**memory, &self.clock, action, charges, report)
+                local::try_apply(&**memory, &self.clock, action, charges, report).ok()
             }
-            Backend::Shared(shared) => self.try_apply_shared(shared, action, charges, report),
+            _ => self.try_apply_elsewhere(action, charges, report),
         }
     }
 
     #[inline(never)]
-    fn try_apply_shared(
+    fn try_apply_elsewhere<R: Report>(
         &self,
-        shared: &Shared,
         action: Action,
         charges: &[Charge],
-        report: &mut impl Report,
-    ) -> Result<bool, Busy> {
-        if let Action::Refund([Outcome { stood_in: true, .. }, ..]) = action {
-            return local::try_apply(&shared.stand_in, &self.clock, action, charges, report);
+        report: &mut R,
+    ) -> Option<bool> {
+        match &self.backend {
+            Backend::Shared(shared) if !action.refunds_a_stand_in() => {
+                let fits = local::try_apply(&**shared, &self.clock, action, charges, report);
+                shared.check_for_recovery();
+                fits.ok()
+            }
+            Backend::Remote(remote) => {
+                Some(report.fill(&remote.recall(&self.call(action, charges), R::DETAILS)?))
+            }
+            _ => None,
         }
-        let fits = local::try_apply(shared, &self.clock, action, charges, report);
-        shared.check_for_recovery();
-        fits
     }
 
     /// The same, waiting as long as it must. If the store fails, `on_error` decides.
@@ -145,60 +168,53 @@ impl Store {
         charges: &[Charge],
         report: &mut impl Report,
     ) -> Result<bool, StoreError> {
-        let (mut tries, mut vigil) = (0, Vigil::default());
-        loop {
-            match (self.try_apply(action, charges, report), &self.backend) {
-                (Ok(fits), _) => return Ok(fits),
-                (Err(_), Backend::Memory(_)) => {}
-                (Err(busy), Backend::Shared(shared)) => {
-                    if let Err(error) = shared.watch(busy, &mut vigil) {
-                        return self.stand_in(&shared.stand_in, error, action, charges, report);
+        let outcomes = match &self.backend {
+            _ if action.refunds_a_stand_in() => self.stand_in(action, charges),
+            Backend::Memory(_) => return Ok(persist(|| self.try_apply(action, charges, report))),
+            Backend::Shared(shared) => {
+                let mut vigil = Vigil::default();
+                let waited = persist(|| {
+                    match local::try_apply(&**shared, &self.clock, action, charges, report) {
+                        Ok(fits) => Some(Ok(fits)),
+                        Err(busy) => shared.watch(busy, &mut vigil).err().map(Err),
                     }
+                });
+                match waited {
+                    Ok(fits) => return Ok(fits),
+                    Err(error) => self.fail_over(error, action, charges),
                 }
             }
-            back_off(&mut tries);
-        }
+            Backend::Remote(remote) => {
+                Store::apply_together(remote, &[(self, action, charges)]).remove(0)
+            }
+        };
+        Ok(report.fill(&outcomes?))
     }
 
-    /// Decides as `on_error` says.
-    fn stand_in(
-        &self,
-        memory: &Memory,
-        error: StoreError,
-        action: Action,
-        charges: &[Charge],
-        report: &mut impl Report,
-    ) -> Result<bool, StoreError> {
-        let rules = charges.iter().flat_map(|charge| charge.rules);
-        let mut outcomes = Outcomes::new();
-        match (self.on_error, action) {
-            // The charge is out of reach, and expires by itself.
-            (_, Action::Refund(_)) => {}
-            (OnError::Raise, _) => return Err(error),
-            (OnError::Allow, _) => {
-                outcomes.extend(rules.map(|rule| Outcome {
-                    fits: true,
-                    remaining: rule.limit,
-                    ..Outcome::default()
-                }));
+    /// Applies each request, all of whose stores are on `remote`, in one round trip.
+    pub fn apply_together(
+        remote: &Arc<Remote>,
+        requests: &[Request],
+    ) -> Vec<Result<Outcomes, StoreError>> {
+        let sent = requests.iter().filter(|(_, action, _)| !action.refunds_a_stand_in());
+        let calls: Vec<Call> =
+            sent.map(|(store, action, charges)| store.call(*action, charges)).collect();
+        let mut answers = remote.apply(&calls).into_iter();
+        let result = |&(store, action, charges): &Request| {
+            if action.refunds_a_stand_in() {
+                return Some(store.stand_in(action, charges));
             }
-            (OnError::Deny, _) => {
-                outcomes.extend(rules.map(|_| Outcome {
-                    retry_after: SECOND,
-                    reset_after: SECOND,
-                    ..Outcome::default()
-                }));
-            }
-            (OnError::Local, _) => {
-                let mut tries = 0;
-                while local::try_apply(memory, &self.clock, action, charges, &mut outcomes).is_err()
-                {
-                    back_off(&mut tries);
-                }
-            }
-        }
-        outcomes.iter().for_each(|outcome| report.push(Outcome { stood_in: true, ..*outcome }));
-        Ok(outcomes.iter().all(|outcome| outcome.fits))
+            Some(answers.next()?.or_else(|failure| match failure {
+                Failure::Outage(why) => store.fail_over(StoreError(why), action, charges),
+                Failure::Misconfigured(why) => Err(StoreError(why)),
+            }))
+        };
+        requests.iter().map_while(result).collect()
+    }
+
+    fn call<'a>(&self, action: Action<'a>, charges: &[Charge<'a>]) -> Call<'a> {
+        let given_time = matches!(self.clock, Clock::Given(_)).then(|| self.clock.wall());
+        Call { action, charges: SmallVec::from_slice(charges), given_time, prefetch: self.prefetch }
     }
 
     /// Takes `tokens` for each key in turn, waiting where it must.
@@ -209,6 +225,23 @@ impl Store {
         tokens: u64,
     ) -> Result<Vec<bool>, StoreError> {
         let mut fits = Vec::with_capacity(keys.len());
+        if let Backend::Remote(remote) = &self.backend {
+            let charges: Vec<_> = keys.iter().map(|&key| [Charge { rules, key, tokens }]).collect();
+            let known: Vec<_> = charges
+                .iter()
+                .map(|charge| self.try_apply(Action::Take, charge, &mut ()))
+                .collect();
+            let unknown = charges.iter().zip(&known).filter(|(_, known)| known.is_none());
+            let requests: Vec<Request> =
+                unknown.map(|(charge, _)| (self, Action::Take, &charge[..])).collect();
+            let mut answers = Store::apply_together(remote, &requests)
+                .into_iter()
+                .map(|answer| Ok(all_fit(&answer?)));
+            return known
+                .into_iter()
+                .map_while(|known| known.map(Ok).or_else(|| answers.next()))
+                .collect();
+        }
         for keys in keys.chunks(KEYS_IN_ONE_STAY) {
             let in_one_stay = match (&self.backend, rules) {
                 (Backend::Memory(memory), [rule]) => {
@@ -233,16 +266,7 @@ impl Store {
         match &self.backend {
             Backend::Memory(memory) => memory.notices(),
             Backend::Shared(shared) => shared.notices(),
+            Backend::Remote(remote) => &remote.notices,
         }
     }
-}
-
-/// Waits a little longer each time. It never parks, since that is not safe across a fork.
-fn back_off(tries: &mut u32) {
-    match *tries {
-        0..8 => (0..2 << *tries).for_each(|_| std::hint::spin_loop()),
-        8..16 => std::thread::yield_now(),
-        _ => std::thread::sleep(Duration::from_micros(50)),
-    }
-    *tries = 16.min(*tries + 1);
 }

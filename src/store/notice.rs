@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use super::lock::Striped;
 use crate::clock::{self, SECOND};
 
 #[derive(Clone, Copy)]
@@ -17,12 +18,19 @@ pub struct Notices {
     unsaid: AtomicU32,
     evicted: AtomicU64,
     quiet_until: AtomicI64,
+    cause: Striped<String>,
 }
 
 impl Notices {
     #[cold]
     pub fn note(&self, event: Event) {
         self.unsaid.fetch_or(event as u32, Relaxed);
+    }
+
+    #[cold]
+    pub fn failed(&self, cause: String) {
+        self.cause.with(|last| *last = cause);
+        self.note(Event::Failed);
     }
 
     /// Counts live keys that were dropped, and has that said at most once a minute.
@@ -60,9 +68,9 @@ impl Notices {
                 self.evicted.load(Relaxed)
             ),
             Event::Damaged => "part of the store was damaged, so its keys start afresh".into(),
-            Event::Failed => "a process has stopped while it holds part of the shared store; \
-                              on_error applies to those keys until it moves on or ends"
-                .into(),
+            Event::Failed => {
+                self.cause.with(|cause| format!("{cause}; on_error applies meanwhile"))
+            }
             Event::Recovered => "the store has recovered".into(),
         }
     }

@@ -1,6 +1,7 @@
 """Apps for real servers. "/worker" says which process answered."""
 
 import os
+import time
 
 import fastapi
 import flask
@@ -16,4 +17,9 @@ wsgi.get("/worker")(lambda: str(os.getpid()))
 
 asgi = fastapi.FastAPI()
 asgi.get("/")(sluicegate.fastapi.Gate(asgi).limit(RATE)(lambda: "ok"))
-asgi.get("/worker")(lambda: os.getpid())
+
+
+@asgi.get("/worker")
+async def worker():
+    time.sleep(0.02)  # Holds this worker up, so that the others get connections too.
+    return os.getpid()

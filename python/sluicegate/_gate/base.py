@@ -35,7 +35,7 @@ class BaseGate(ABC, Generic[App]):
         *,
         default: str | OfRequest | None = None,
         key: OfRequest | None = None,
-        store: str | None = None,
+        store: object = None,
         name: str | None = None,
         trusted_proxies: _Proxies | None = None,
         headers: Iterable[str] = ("ietf-6", "x"),

@@ -45,7 +45,7 @@ class Route:
 class Stage:
     """Limits of one gate that are charged together."""
 
-    __slots__ = ("fixed", "gate", "is_async", "members")
+    __slots__ = ("fixed", "gate", "is_async", "is_instant", "members")
 
     def __init__(self, members: list[tuple[Limit, Budget]]) -> None:
         self.members = members
@@ -57,6 +57,8 @@ class Stage:
             self.fixed = [
                 (budget, cast(Rate, limit.rate), limit.key, limit.cost) for limit, budget in members
             ]
+        self.is_instant = bool(self.fixed) and not members[0][1].is_remote
+        """Whether charging it waits for neither the app nor the network."""
 
     async def terms(self, visit: Visit, request: object) -> list[Term]:
         """Asks the app's callables. If one raises, the request has cost nothing."""

@@ -42,7 +42,7 @@ class Storage:
 
     def __init__(
         self,
-        url: str | None,
+        url: object,
         name: str | None,
         clock: Callable[[], float] | None,
         on_error: _OnError,

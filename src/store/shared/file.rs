@@ -97,6 +97,22 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
     Ok(Opened { shared, warnings })
 }
 
+/// Opens the store that stands in for a remote one. It lasts only while some process uses it.
+pub fn open_stand_in(remote: u64, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
+    const STEM: &str = "stand-in-for.";
+    for prefix in folders() {
+        let files = prefix.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let start = format!("{}{STEM}", prefix.display());
+        for path in
+            files.map(|file| file.path()).filter(|path| path.to_string_lossy().starts_with(&start))
+        {
+            // Another process may be removing it too.
+            _ = remove_if_unused(&path);
+        }
+    }
+    open(&format!("{STEM}{remote:016x}.{VERSION}"), max_bytes)
+}
+
 /// Removes the store at `path` unless a process has it open.
 pub fn remove_if_unused(path: &Path) -> io::Result<()> {
     let open = OPEN.lock();

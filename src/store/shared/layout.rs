@@ -139,10 +139,9 @@ pub fn attach(file: File, layout: Layout, secret: Digest) -> io::Result<Shared> 
         }
         words[BOOT_ID].store(boot_id.unwrap_or(0), Relaxed);
     }
-    system::count_forks();
     let shared = Shared {
         secret,
-        stand_in: Memory::new(layout.bytes()),
+        stand_in: Memory::new(layout.bytes()).into(),
         boot_time: words[BOOT_TIME].load(Relaxed) as Micros,
         file,
         mapping,

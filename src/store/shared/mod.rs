@@ -9,15 +9,17 @@ mod layout;
 mod system;
 
 use std::fs::File;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::local::{Busy, Shards};
+use super::lock::generation;
 use super::notice::{Event, Notices};
 use super::table::{Region, Table};
 use super::{Memory, StoreError};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
-pub use file::{Opened, folders, open, remove_if_unused};
+pub use file::{Opened, folders, open, open_stand_in, remove_if_unused};
 use layout::LEASES;
 use system::{HOLDER, Held, Mapping};
 
@@ -26,10 +28,12 @@ pub const DEFAULT_BYTES: u64 = 48_000_000;
 const SUSPECT_AFTER: Micros = 5_000;
 const GIVE_UP_AFTER: Micros = 400_000;
 
+const STALLED: &str = "a process has stopped while it holds part of the shared store";
+
 pub struct Shared {
     pub secret: Digest,
     /// Decides for this process while a shard is out of reach.
-    pub stand_in: Memory,
+    pub stand_in: Arc<Memory>,
     file: File,
     mapping: Mapping,
     boot_time: Micros,
@@ -57,7 +61,7 @@ impl Shared {
     #[inline(always)]
     fn lease(&self) -> Option<u32> {
         let lease = self.lease.load(Relaxed);
-        ((lease >> 32) as u32 == system::generation()).then_some(lease as u32)
+        ((lease >> 32) as u32 == generation()).then_some(lease as u32)
     }
 
     /// This process's lease. It takes one on opening the file, and again after a fork.
@@ -72,7 +76,7 @@ impl Shared {
                 && next != layout::DEAD_LEASE
                 && system::try_claim(&self.file, LEASES.start + u64::from(next))?
             {
-                let lease = u64::from(system::generation()) << 32 | u64::from(next);
+                let lease = u64::from(generation()) << 32 | u64::from(next);
                 let _ = self.lease.compare_exchange(before, lease, Relaxed, Relaxed);
             }
         }
@@ -117,10 +121,10 @@ impl Shared {
         if !given_up {
             self.stalled.1.store(shard, Relaxed);
             if self.stalled.0.swap(word, Relaxed) == 0 {
-                self.notices.note(Event::Failed);
+                self.notices.failed(STALLED.into());
             }
         }
-        Err(StoreError("a process has stopped while it holds part of the shared store".into()))
+        Err(StoreError(STALLED.into()))
     }
 
     fn is_stalled(&self) -> bool {

@@ -81,7 +81,6 @@ pub use os::*;
 mod os {
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::FileExt;
-    use std::sync::atomic::AtomicU32;
 
     use super::*;
 
@@ -145,25 +144,6 @@ mod os {
         #[cfg(not(target_os = "linux"))]
         Err(io::ErrorKind::Unsupported.into())
     }
-
-    static FORKS: AtomicU32 = AtomicU32::new(1);
-
-    pub fn count_forks() {
-        extern "C" fn in_child() {
-            FORKS.fetch_add(1, Relaxed);
-        }
-        static REGISTERED: std::sync::Once = std::sync::Once::new();
-        // SAFETY: the handler only changes an atomic, and Python never unloads an extension.
-        REGISTERED.call_once(|| unsafe {
-            libc::pthread_atfork(None, None, Some(in_child));
-        });
-    }
-
-    /// Differs between a process and its forked child. Never zero.
-    #[inline(always)]
-    pub fn generation() -> u32 {
-        FORKS.load(Relaxed)
-    }
 }
 
 #[cfg(windows)]
@@ -221,11 +201,5 @@ mod os {
 
     pub fn anonymous_file() -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
-    }
-
-    pub fn count_forks() {}
-
-    pub fn generation() -> u32 {
-        1
     }
 }

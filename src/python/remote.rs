@@ -1,0 +1,176 @@
+//! Opening remote stores, by URL or through a Python client's connections.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyOSError, PyTimeoutError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyCFunction};
+
+use super::store::StoreError;
+use crate::key::{Digest, Key};
+use crate::store::redis::url::{self, Address, Servers, Topology, Url};
+use crate::store::redis::{Connector, Link, Redis, Sockets, Stream};
+use crate::store::remote::{Failure, Remote, Server, Task};
+use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Memory, shared};
+
+/// Limiters on one store share its connections and its breaker. Taken only while attached to
+/// Python, so never held across a fork.
+static OPEN: Mutex<BTreeMap<String, Weak<Remote>>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    /// An exception from Python's I/O that is no failure of the server, such as Ctrl-C.
+    static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+pub fn open_url(
+    py: Python<'_>,
+    text: &str,
+    url: Url,
+    max_memory: Option<u64>,
+) -> PyResult<Arc<Remote>> {
+    open(py, text.into(), max_memory, || {
+        let sockets = Sockets::new(url.login, url.tls, url.timeout).map_err(StoreError::new_err)?;
+        Ok(Redis::new(url.servers, Box::new(sockets)))
+    })
+}
+
+pub fn open_client(client: &Bound<'_, PyAny>, max_memory: Option<u64>) -> PyResult<Arc<Remote>> {
+    let py = client.py();
+    let adapter = py.import("sluicegate.stores")?.call_method1("_adapt", (client,))?;
+    open(py, adapter.getattr("_identity")?.extract()?, max_memory, || {
+        let seeds: Vec<(String, u16)> = adapter.getattr("_seeds")?.extract()?;
+        let seed =
+            |(name, port)| if port == 0 { Address::Unix(name) } else { Address::Tcp(name, port) };
+        url::checked_timeout(adapter.getattr("_timeout")?.extract()?)
+            .map_err(PyValueError::new_err)?;
+        let servers = Servers {
+            topology: if adapter.getattr("_is_cluster")?.is_truthy()? {
+                Topology::Cluster
+            } else {
+                Topology::Single
+            },
+            db: adapter.getattr("_db")?.extract()?,
+            seeds: seeds.into_iter().map(seed).collect(),
+            prefix: url::checked_prefix(adapter.getattr("_prefix")?.extract()?)
+                .map_err(PyValueError::new_err)?,
+        };
+        Ok(Redis::new(servers, Box::new(ThroughClient(adapter.clone().unbind()))))
+    })
+}
+
+fn open(
+    py: Python<'_>,
+    identity: String,
+    max_memory: Option<u64>,
+    make: impl FnOnce() -> PyResult<Redis>,
+) -> PyResult<Arc<Remote>> {
+    if let Some(remote) = OPEN.lock().get(&identity).and_then(Weak::upgrade) {
+        return Ok(remote);
+    }
+    let redis = make()?;
+    let name = Digest::PUBLIC.of(&Key::text(redis.describe().as_bytes())).1;
+    let stand_in = match shared::open_stand_in(name, max_memory) {
+        Ok(opened) => Backend::Shared(opened.shared),
+        Err(_) => Backend::Memory(Memory::new(max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)).into()),
+    };
+    let remote = Remote::new(Box::new(redis), stand_in);
+    run_io(py, &*remote.server, || remote.check())??;
+    let mut open = OPEN.lock();
+    open.retain(|_, remote| remote.strong_count() > 0);
+    open.insert(identity, Arc::downgrade(&remote));
+    Ok(remote)
+}
+
+/// Runs work that waits for `server`, in such a way that other threads or greenlets go on.
+pub fn run_io<T: Send>(
+    py: Python<'_>,
+    server: &dyn Server,
+    work: impl FnOnce() -> T + Send,
+) -> PyResult<T> {
+    if !server.needs_python() {
+        return Ok(py.detach(work));
+    }
+    let result = work();
+    INTERRUPTION.take().map_or(Ok(result), Err)
+}
+
+/// A `sluicegate.stores.RedisClient`. It is only ever called on a thread that is attached already.
+struct ThroughClient(Py<PyAny>);
+
+impl Connector for ThroughClient {
+    fn connect(&self, address: &Address, _to_sentinel: bool) -> Result<Link, Failure> {
+        let seed = match address {
+            Address::Tcp(host, port) => (host, *port),
+            Address::Unix(path) => (path, 0),
+        };
+        Python::attach(|py| match self.0.call_method1(py, "_connect", seed) {
+            Ok(socket) => Ok(Link::new(PySocket(socket))),
+            Err(error) if error.is_instance_of::<StoreError>(py) => {
+                Err(Failure::Misconfigured(error.value(py).to_string()))
+            }
+            Err(error) => Err(io_error(py, error).into()),
+        })
+    }
+
+    fn needs_python(&self) -> bool {
+        true
+    }
+
+    fn repeat(&self, task: Task) -> io::Result<()> {
+        Python::attach(|py| {
+            let task = PyCFunction::new_closure(py, None, None, move |_, _| task())?;
+            self.0.call_method1(py, "_repeat", (task,)).map(drop).map_err(io::Error::other)
+        })
+    }
+}
+
+fn io_error(py: Python<'_>, error: PyErr) -> io::Error {
+    if error.is_instance_of::<PyTimeoutError>(py) {
+        return ErrorKind::TimedOut.into();
+    }
+    let described = io::Error::other(error.value(py).to_string());
+    if !error.is_instance_of::<PyOSError>(py) {
+        INTERRUPTION.set(Some(error));
+    }
+    described
+}
+
+struct PySocket(Py<PyAny>);
+
+impl Read for PySocket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Python::attach(|py| {
+            let received = self.0.call_method1(py, intern!(py, "recv"), (buffer.len(),));
+            let received = received.map_err(|error| io_error(py, error))?;
+            received.extract::<&[u8]>(py).map_err(|_| ErrorKind::InvalidInput)?.read(buffer)
+        })
+    }
+}
+
+impl Write for PySocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Python::attach(|py| {
+            let sent = self.0.call_method1(py, intern!(py, "sendall"), (PyBytes::new(py, bytes),));
+            sent.map(|_| bytes.len()).map_err(|error| io_error(py, error))
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for PySocket {
+    fn is_idle(&mut self) -> bool {
+        Python::attach(|py| {
+            let is_idle =
+                self.0.call_method0(py, intern!(py, "is_idle")).and_then(|idle| idle.is_truthy(py));
+            is_idle.map_err(|error| io_error(py, error)).unwrap_or(false)
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! Deciding while a store cannot.
+
+use smallvec::SmallVec;
+
+use super::{Action, Backend, Charge, Outcomes, Store, StoreError};
+use crate::clock::SECOND;
+use crate::decision::Outcome;
+use crate::key::{Digest, Key};
+
+#[derive(Clone, Copy, Default)]
+pub enum OnError {
+    #[default]
+    Local,
+    Allow,
+    Deny,
+    Raise,
+}
+
+impl Store {
+    /// Decides as `on_error` says.
+    #[cold]
+    pub(super) fn fail_over(
+        &self,
+        error: StoreError,
+        action: Action,
+        charges: &[Charge],
+    ) -> Result<Outcomes, StoreError> {
+        let rules = charges.iter().flat_map(|charge| charge.rules);
+        let unknown = Outcome { stood_in: true, ..Outcome::default() };
+        Ok(match (self.on_error, action) {
+            // The charge is out of reach, and expires by itself.
+            (_, Action::Refund(_)) => Outcomes::new(),
+            (OnError::Raise, _) => return Err(error),
+            (OnError::Allow, _) => {
+                rules.map(|rule| Outcome { fits: true, remaining: rule.limit, ..unknown }).collect()
+            }
+            (OnError::Deny, _) => rules
+                .map(|_| Outcome { retry_after: SECOND, reset_after: SECOND, ..unknown })
+                .collect(),
+            (OnError::Local, _) => self.stand_in(action, charges)?,
+        })
+    }
+
+    /// Applies the action to the local store that stands in for this one.
+    #[cold]
+    pub(super) fn stand_in(
+        &self,
+        action: Action,
+        charges: &[Charge],
+    ) -> Result<Outcomes, StoreError> {
+        let backend = match &self.backend {
+            Backend::Memory(_) => self.backend.clone(),
+            Backend::Shared(shared) => Backend::Memory(shared.stand_in.clone()),
+            Backend::Remote(remote) => remote.stand_in.clone(),
+        };
+        let store = Store { backend, ..self.clone() };
+        // A remote store's digests are no secret, so clients could crowd them into one shard.
+        let rekeyed =
+            |key: Digest| store.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1])));
+        let charges: SmallVec<[Charge; 2]> =
+            charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();
+        let mut outcomes = Outcomes::new();
+        match action {
+            // To the stand-in, these outcomes are its own.
+            Action::Refund(taken) => {
+                let taken: Outcomes =
+                    taken.iter().map(|outcome| Outcome { stood_in: false, ..*outcome }).collect();
+                store.apply(Action::Refund(&taken), &charges, &mut outcomes)?
+            }
+            _ => store.apply(action, &charges, &mut outcomes)?,
+        };
+        outcomes.iter_mut().for_each(|outcome| outcome.stood_in = true);
+        Ok(outcomes)
+    }
+}

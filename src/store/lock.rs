@@ -1,0 +1,142 @@
+//! Locks within one process, which a fork can never leave held.
+//!
+//! They are only ever tried, since parking is not safe across a fork. Their holders neither wait,
+//! nor run Python code, nor take another of them except by trying.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+/// One for each shard, so that a caller can hold all of a store.
+const STRIPES: usize = super::local::MAX_SHARDS;
+
+/// Everything shares these few. That keeps an idle limiter small, and lets a fork find them all.
+static LOCKS: [Padded; STRIPES] = [const { Padded(Mutex::new(())) }; STRIPES];
+static GENERATION: AtomicU32 = AtomicU32::new(1);
+
+#[repr(align(128))]
+struct Padded(Mutex<()>);
+
+/// A value under one of the locks.
+pub struct Striped<T> {
+    stripe: u8,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only through `try_lock`, and so by one thread at a time.
+unsafe impl<T: Send> Sync for Striped<T> {}
+
+pub struct Guard<'a, T> {
+    value: &'a mut T,
+    _lock: MutexGuard<'static, ()>,
+}
+
+impl<T> Striped<T> {
+    pub fn new(stripe: usize, value: T) -> Self {
+        watch_forks();
+        Striped { stripe: (stripe % STRIPES) as u8, value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let lock = LOCKS[usize::from(self.stripe) % STRIPES].0.try_lock()?;
+        // SAFETY: this value's lock is held, and the guard keeps it as long as the reference.
+        Some(Guard { value: unsafe { &mut *self.value.get() }, _lock: lock })
+    }
+
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        work(&mut persist(|| self.try_lock()))
+    }
+}
+
+impl<T: Default> Default for Striped<T> {
+    fn default() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        Striped::new(MADE.fetch_add(1, Relaxed) as usize, T::default())
+    }
+}
+
+impl<'a, T> Guard<'a, T> {
+    #[inline(always)]
+    pub fn map<U>(self, part: impl FnOnce(&mut T) -> &mut U) -> Guard<'a, U> {
+        Guard { value: part(self.value), _lock: self._lock }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.value
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        self.value
+    }
+}
+
+/// A value that a forked child does not inherit, but starts anew.
+#[derive(Default)]
+pub struct PerProcess<T>(Striped<(u32, T)>);
+
+impl<T: Default> PerProcess<T> {
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // Declared first, so that it is dropped after the lock is released.
+        let _inherited;
+        let mut guard = persist(|| self.0.try_lock());
+        if guard.0 != generation() {
+            _inherited = std::mem::replace(&mut *guard, (generation(), T::default()));
+        }
+        work(&mut guard.1)
+    }
+}
+
+/// Tries until it succeeds, waiting a little longer each time.
+pub fn persist<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut tries = 0;
+    loop {
+        match (attempt(), tries) {
+            (Some(done), _) => return done,
+            (None, 0..8) => (0..2 << tries).for_each(|_| std::hint::spin_loop()),
+            (None, 8..16) => std::thread::yield_now(),
+            (None, _) => std::thread::sleep(Duration::from_micros(50)),
+        }
+        tries = 16.min(tries + 1);
+    }
+}
+
+/// Differs between a process and its forked child, once any `Striped` exists. Never zero.
+#[inline(always)]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+/// Holds every lock across a fork, so that the child finds each value whole and unlocked.
+fn watch_forks() {
+    #[cfg(unix)]
+    {
+        extern "C" fn before() {
+            LOCKS.iter().for_each(|lock| std::mem::forget(persist(|| lock.0.try_lock())));
+        }
+        extern "C" fn in_parent() {
+            // SAFETY: `before` took each lock on this thread, and forgot its guard.
+            LOCKS.iter().for_each(|lock| unsafe { lock.0.force_unlock() });
+        }
+        extern "C" fn in_child() {
+            GENERATION.fetch_add(1, Relaxed);
+            in_parent();
+        }
+        static REGISTERED: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handlers take no arguments, and Python never unloads an extension.
+        REGISTERED.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+        });
+    }
+}

@@ -1,0 +1,308 @@
+//! One connection to one server.
+//!
+//! The `redis` crate writes and parses the protocol, but the socket is ours. That is the only way
+//! to see that an idle connection has been closed before a call is risked on it, and a call that
+//! may have run is never sent again.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use redis::{Cmd, Parser, Value, cmd};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::url::{Address, Login, TlsFiles};
+use crate::store::remote::{Failure, Task};
+
+pub trait Stream: Read + Write + Send {
+    /// Whether it is open, with nothing waiting to be read.
+    fn is_idle(&mut self) -> bool;
+}
+
+/// Makes connections that are logged in, and whose reads and writes time out.
+pub trait Connector: Send + Sync {
+    fn connect(&self, address: &Address, to_sentinel: bool) -> Result<Link, Failure>;
+
+    /// Whether its streams call into Python.
+    fn needs_python(&self) -> bool {
+        false
+    }
+
+    /// As [`Server::repeat`](crate::store::remote::Server::repeat).
+    fn repeat(&self, task: Task) -> io::Result<()> {
+        let until_done = move || {
+            while !task() {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+        };
+        std::thread::Builder::new().name("sluicegate-probe".into()).spawn(until_done).map(drop)
+    }
+}
+
+pub struct Link {
+    pub stream: Box<dyn Stream>,
+    parser: Parser,
+}
+
+impl Link {
+    pub fn new(stream: impl Stream + 'static) -> Link {
+        Link { stream: Box::new(stream), parser: Parser::new() }
+    }
+
+    pub fn send(&mut self, commands: &[u8]) -> Result<(), Failure> {
+        self.stream.write_all(commands).and_then(|()| self.stream.flush()).map_err(Failure::from)
+    }
+
+    /// The next reply, which may be an error of the server's.
+    pub fn receive(&mut self) -> Result<Value, Failure> {
+        loop {
+            return match self.parser.parse_value(&mut self.stream) {
+                Ok(Value::Push { .. }) => continue,
+                Ok(value) => Ok(value),
+                Err(error) if error.is_timeout() => {
+                    Err(Failure::Outage("it did not answer in time".into()))
+                }
+                Err(error) if error.is_io_error() => Err(io_failure(error.to_string())),
+                Err(_) => Err(Failure::Misconfigured("what answers there is not Redis".into())),
+            };
+        }
+    }
+
+    fn wants_password(&mut self) -> Result<bool, Failure> {
+        self.send(&cmd("PING").get_packed_command())?;
+        Ok(matches!(self.receive()?, Value::ServerError(_)))
+    }
+
+    pub fn call(&mut self, command: &Cmd) -> Result<Value, Failure> {
+        self.send(&command.get_packed_command())?;
+        match self.receive()? {
+            Value::ServerError(error) => Err(server_failure(&error)),
+            value => Ok(value),
+        }
+    }
+}
+
+/// Tells an error that will pass from one that somebody has to put right.
+pub fn server_failure(error: &redis::ServerError) -> Failure {
+    let details = error.details().unwrap_or_default();
+    let passing = [
+        "OOM",
+        "LOADING",
+        "BUSY",
+        "READONLY",
+        "MASTERDOWN",
+        "CLUSTERDOWN",
+        "TRYAGAIN",
+        "MISCONF",
+        "NOREPLICAS",
+    ];
+    // Older servers wrap a script's error in one of their own.
+    let is_passing =
+        passing.iter().any(|code| error.code() == *code || details.contains(&format!("-{code} ")));
+    match error.code() {
+        code if is_passing || details.starts_with("max number of clients") => {
+            Failure::Outage(format!("{code} {details}"))
+        }
+        "MOVED" => Failure::Misconfigured("it is part of a cluster; use redis+cluster://".into()),
+        "NOAUTH" => Failure::Misconfigured("it needs a password (NOAUTH)".into()),
+        "WRONGPASS" => {
+            Failure::Misconfigured("authentication failed: wrong user name or password".into())
+        }
+        // The rest of this one quotes the command, which may have been AUTH.
+        _ if details.starts_with("unknown command") => {
+            Failure::Misconfigured("it does not know a command that is needed".into())
+        }
+        code => Failure::Misconfigured(format!("{code} {details}")),
+    }
+}
+
+fn io_failure(why: String) -> Failure {
+    // The parser hands on a TLS error only as text.
+    if why.to_ascii_lowercase().contains("certificate") {
+        Failure::Misconfigured(why)
+    } else {
+        Failure::Outage(why)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Failure {
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+                Failure::Outage("it did not answer in time".into())
+            }
+            ErrorKind::InvalidData => Failure::Misconfigured(format!("TLS failed: {error}")),
+            _ => io_failure(error.to_string()),
+        }
+    }
+}
+
+pub struct Sockets {
+    login: Login,
+    tls: Option<Arc<ClientConfig>>,
+    timeout: Duration,
+}
+
+impl Sockets {
+    pub fn new(login: Login, tls: Option<TlsFiles>, timeout: Duration) -> Result<Sockets, String> {
+        let tls =
+            tls.map(tls_config).transpose().map_err(|why| format!("cannot set up TLS: {why}"))?;
+        Ok(Sockets { login, tls, timeout })
+    }
+
+    fn open(&self, address: &Address) -> io::Result<Timed> {
+        let targets: Vec<SockAddr> = match address {
+            Address::Unix(path) => vec![SockAddr::unix(path)?],
+            Address::Tcp(host, port) => {
+                resolve(host, *port, self.timeout)?.into_iter().map(Into::into).collect()
+            }
+        };
+        let mut last_error = io::Error::other("the host has no address");
+        for target in &targets {
+            let connected = Socket::new(target.domain(), Type::STREAM, None).and_then(|socket| {
+                socket.connect_timeout(target, self.timeout / targets.len() as u32)?;
+                socket.set_read_timeout(Some(self.timeout))?;
+                socket.set_write_timeout(Some(self.timeout))?;
+                if target.domain() != Domain::UNIX {
+                    socket.set_tcp_nodelay(true)?;
+                    socket.set_tcp_keepalive(
+                        &socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)),
+                    )?;
+                }
+                Ok(socket)
+            });
+            match connected {
+                Ok(socket) => return Ok(Timed { socket, timeout: self.timeout }),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(last_error)
+    }
+}
+
+impl Connector for Sockets {
+    fn connect(&self, address: &Address, to_sentinel: bool) -> Result<Link, Failure> {
+        let socket = self.open(address)?;
+        let mut link = match (&self.tls, address) {
+            (Some(config), Address::Tcp(host, _)) => {
+                let invalid = |why: &dyn ToString| Failure::Misconfigured(why.to_string());
+                let name = ServerName::try_from(host.clone()).map_err(|why| invalid(&why))?;
+                let session =
+                    ClientConnection::new(config.clone(), name).map_err(|why| invalid(&why))?;
+                Link::new(StreamOwned::new(session, socket))
+            }
+            _ => Link::new(socket),
+        };
+        let login = &self.login;
+        let (mut username, mut password) = (&login.username, &login.password);
+        if to_sentinel && login.sentinel_password.is_some() {
+            (username, password) = (&login.sentinel_username, &login.sentinel_password);
+        } else if to_sentinel && (password.is_none() || !link.wants_password()?) {
+            return Ok(link);
+        }
+        if username.is_some() || password.is_some() {
+            link.call(cmd("AUTH").arg(username).arg(password.as_deref().unwrap_or("")))?;
+        }
+        if login.db != 0 && !to_sentinel {
+            link.call(cmd("SELECT").arg(login.db))?;
+        }
+        Ok(link)
+    }
+}
+
+/// The system's resolver has no time-out, so it gets a thread that can be left behind.
+fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(ip) = host.parse() {
+        return Ok(vec![SocketAddr::new(ip, port)]);
+    }
+    let (host, (sender, receiver)) = (host.to_owned(), mpsc::channel());
+    std::thread::Builder::new().spawn(move || sender.send((host, port).to_socket_addrs()))?;
+    Ok(receiver.recv_timeout(timeout).map_err(|_| ErrorKind::TimedOut)??.collect())
+}
+
+fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>, Box<dyn std::error::Error>> {
+    let certificates = |path: &String| {
+        let all =
+            CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        all.map_err(|why| format!("{path}: {why}"))
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &files.ca_certs {
+        Some(path) => certificates(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    #[allow(
+        deprecated,
+        reason = "the other provider is a large C library, slow to build from source"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
+    let mut config = match &files.certfile {
+        Some(path) => {
+            let key_path = files.keyfile.as_ref().unwrap_or(path);
+            let key = PrivateKeyDer::from_pem_file(key_path)
+                .map_err(|why| format!("{key_path}: {why}"))?;
+            builder.with_client_auth_cert(certificates(path)?, key)?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    // The session cache has a lock, which a fork could leave held.
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+/// A socket whose reads outlast signals, but not the time-out.
+struct Timed {
+    socket: Socket,
+    timeout: Duration,
+}
+
+impl Read for Timed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut interrupted_at = None;
+        loop {
+            match self.socket.read(buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {
+                    if interrupted_at.get_or_insert_with(Instant::now).elapsed() > self.timeout {
+                        return Err(ErrorKind::TimedOut.into());
+                    }
+                }
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Write for Timed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for Timed {
+    fn is_idle(&mut self) -> bool {
+        let peeked = self
+            .socket
+            .set_nonblocking(true)
+            .and_then(|()| self.socket.peek(&mut [MaybeUninit::uninit()]));
+        peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            && self.socket.set_nonblocking(false).is_ok()
+    }
+}
+
+impl Stream for StreamOwned<ClientConnection, Timed> {
+    fn is_idle(&mut self) -> bool {
+        self.sock.is_idle()
+    }
+}

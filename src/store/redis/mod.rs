@@ -1,0 +1,237 @@
+//! The Redis and Valkey store: sending each call to the server that holds its key, exactly once.
+
+mod link;
+mod routes;
+mod script;
+pub mod url;
+
+use redis::{Value, cmd};
+
+use super::Outcomes;
+use super::lock::PerProcess;
+use super::remote::{Call, Failure, Server, Task};
+use crate::key::Digest;
+pub use link::{Connector, Link, Sockets, Stream};
+use routes::{Node, Routes};
+use script::Invocation;
+use url::{Address, Servers, Topology};
+
+/// Enough to follow a slot that moves twice, and to load the script on the way.
+const MAX_ROUNDS: usize = 6;
+
+pub struct Redis {
+    servers: Servers,
+    connector: Box<dyn Connector>,
+    script_hash: String,
+    routes: PerProcess<Routes>,
+}
+
+/// An invocation that has certainly not run yet.
+struct Pending {
+    nth: usize,
+    /// Set while its slot is on the way to this node.
+    asking: Option<Node>,
+    needs_script: bool,
+}
+
+type Reply = Result<Vec<u8>, Failure>;
+
+impl Redis {
+    pub fn new(servers: Servers, connector: Box<dyn Connector>) -> Redis {
+        let script_hash = redis::Script::new(script::SOURCE).get_hash().to_owned();
+        Redis { servers, connector, script_hash, routes: PerProcess::default() }
+    }
+
+    /// Tells this store from others, the same in every process, and holds no secret.
+    pub fn describe(&self) -> String {
+        let Servers { seeds, prefix, db, .. } = &self.servers;
+        seeds.iter().fold(format!("{prefix} {db}"), |text, seed| format!("{text} {seed}"))
+    }
+
+    /// Runs the invocations in one round trip to each server, and more only where told to.
+    fn invoke(&self, invocations: &[Invocation]) -> Vec<Reply> {
+        let unsettled = Failure::Outage("the cluster keeps redirecting".into());
+        let mut replies = vec![Err(unsettled); invocations.len()];
+        let all = 0..invocations.len();
+        let mut pending: Vec<_> =
+            all.map(|nth| Pending { nth, asking: None, needs_script: false }).collect();
+        for _ in 0..MAX_ROUNDS {
+            let mut batches: Vec<(Node, Vec<Pending>)> = Vec::new();
+            for call in pending.drain(..) {
+                let node = call
+                    .asking
+                    .clone()
+                    .map_or_else(|| self.node_for(invocations[call.nth].slot), Ok);
+                match node {
+                    Ok(node) => match batches.iter_mut().find(|(other, _)| *other == node) {
+                        Some((_, batch)) => batch.push(call),
+                        None => batches.push((node, vec![call])),
+                    },
+                    Err(failure) => replies[call.nth] = Err(failure),
+                }
+            }
+            // Every server has its work before any is waited for.
+            let links: Vec<_> =
+                batches.iter().map(|(node, batch)| self.send(node, batch, invocations)).collect();
+            for ((node, batch), mut link) in batches.into_iter().zip(links) {
+                for call in batch {
+                    let nth = call.nth;
+                    let value = link.as_mut().map_err(|failure| failure.clone()).and_then(|link| {
+                        call.asking.iter().try_for_each(|_| link.receive().map(drop))?;
+                        link.receive()
+                    });
+                    if let Err(failure) = &value {
+                        link = Err(failure.clone());
+                    }
+                    match value
+                        .and_then(|value| self.read(value, call, &node, invocations[nth].slot))
+                    {
+                        Ok(Ok(reply)) => replies[nth] = Ok(reply),
+                        Ok(Err(again)) => pending.push(again),
+                        Err(failure) => replies[nth] = Err(failure.at(&node)),
+                    }
+                }
+                if let Ok(link) = link {
+                    let _surplus = self.routes.with(|routes| routes.keep(node, link));
+                }
+            }
+            if pending.is_empty() {
+                break;
+            }
+        }
+        replies
+    }
+
+    fn send(
+        &self,
+        node: &Node,
+        batch: &[Pending],
+        invocations: &[Invocation],
+    ) -> Result<Link, Failure> {
+        let mut commands = Vec::new();
+        let mut has_script = false;
+        for call in batch {
+            if call.asking.is_some() {
+                cmd("ASKING").write_packed_command(&mut commands);
+            }
+            let Invocation { keys, request, .. } = &invocations[call.nth];
+            let mut command = redis::Cmd::with_capacity(4 + keys.len(), 128 + request.len());
+            match call.needs_script && !std::mem::replace(&mut has_script, true) {
+                true => command.arg("EVAL").arg(script::SOURCE),
+                false => command.arg("EVALSHA").arg(&self.script_hash),
+            };
+            command.arg(keys.len()).arg(keys).arg(request).write_packed_command(&mut commands);
+        }
+        let mut idle = std::iter::from_fn(|| self.routes.with(|routes| routes.take(node)));
+        let mut link = match idle.find_map(|mut link| link.stream.is_idle().then_some(link)) {
+            Some(link) => link,
+            None => self.connector.connect(node, false)?,
+        };
+        link.send(&commands).map(|()| link)
+    }
+
+    /// The script's reply, or the call again if the server says that it did not run.
+    fn read(
+        &self,
+        value: Value,
+        mut call: Pending,
+        from: &Node,
+        slot: u16,
+    ) -> Result<Result<Vec<u8>, Pending>, Failure> {
+        let error = match value {
+            Value::BulkString(reply) => return Ok(Ok(reply)),
+            Value::ServerError(error) => error,
+            _ => return Err(unexpected_reply()),
+        };
+        match error.code() {
+            "NOSCRIPT" => call.needs_script = true,
+            code @ ("MOVED" | "ASK") if self.servers.topology == Topology::Cluster => {
+                let target =
+                    error.details().and_then(|details| details.split_once(' ')?.1.rsplit_once(':'));
+                let (host, port) = target.ok_or_else(unexpected_reply)?;
+                let node = routes::node(host, port.parse().map_err(|_| unexpected_reply())?, from);
+                call.asking = (code == "ASK").then(|| node.clone());
+                if code == "MOVED" {
+                    self.routes.with(|routes| routes.assign(slot..=slot, &node));
+                }
+            }
+            _ => return Err(link::server_failure(&error)),
+        }
+        Ok(Err(call))
+    }
+
+    fn node_for(&self, slot: u16) -> Result<Node, Failure> {
+        if let Some(node) = self.routes.with(|routes| routes.node_for(slot)) {
+            return Ok(node);
+        }
+        // After a fork, or until a seed answers. Others are left to the probe, to spare the caller.
+        self.discover(&self.servers.seeds[..1])?;
+        let node = self.routes.with(|routes| routes.node_for(slot));
+        node.ok_or_else(|| Failure::Outage(format!("no server of the cluster has slot {slot}")))
+    }
+
+    /// Asks `sources` in turn where the keys are.
+    fn discover(&self, sources: &[Address]) -> Result<(), Failure> {
+        let mut failure = Failure::Outage("there is no server to ask".into());
+        for source in sources {
+            match routes::discover(&*self.connector, &self.servers.topology, source) {
+                Ok(owners) => {
+                    let _stale_links = self.routes.with(|routes| routes.replace(owners));
+                    return Ok(());
+                }
+                Err(latest) if matches!(failure, Failure::Outage(_)) => failure = latest.at(source),
+                Err(_) => {}
+            }
+        }
+        Err(failure)
+    }
+}
+
+fn unexpected_reply() -> Failure {
+    Failure::Misconfigured("its reply was not understood".into())
+}
+
+impl Server for Redis {
+    fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+        let invocations: Vec<_> =
+            calls.iter().map(|call| Invocation::new(&self.servers.prefix, call)).collect();
+        let replies = self.invoke(&invocations).into_iter().zip(calls);
+        replies
+            .map(|(reply, call)| script::outcomes(call, &reply?).ok_or_else(unexpected_reply))
+            .collect()
+    }
+
+    fn probe(&self, key: Digest) -> Result<(), Failure> {
+        let mut sources = self.servers.seeds.clone();
+        if self.servers.topology == Topology::Cluster {
+            self.routes.with(|routes| sources.extend(routes.nodes().cloned()));
+        }
+        // The server that is in doubt is asked last, since it may keep us waiting.
+        let in_doubt = self.routes.with(|routes| routes.node_for(script::slot(key)));
+        sources.sort_by_key(|source| Some(source) == in_doubt.as_deref());
+        let discovered = self.discover(&sources);
+        if in_doubt.is_none() {
+            discovered?;
+        }
+        self.invoke(&[Invocation::probe(&self.servers.prefix, key)]).remove(0).map(drop)
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.servers.topology == Topology::Cluster
+    }
+
+    fn same_shard(&self, one: Digest, other: Digest) -> bool {
+        !self.is_sharded() || {
+            let slots = [script::slot(one), script::slot(other)];
+            self.routes.with(|routes| routes.node_for(slots[0]) == routes.node_for(slots[1]))
+        }
+    }
+
+    fn needs_python(&self) -> bool {
+        self.connector.needs_python()
+    }
+
+    fn repeat(&self, task: Task) -> std::io::Result<()> {
+        self.connector.repeat(task)
+    }
+}

@@ -1,0 +1,103 @@
+//! Packing a call for `script.lua`, and reading its reply.
+
+use std::fmt::Write;
+
+use crate::clock::{Micros, NEVER};
+use crate::decision::{Outcome, Receipt};
+use crate::key::Digest;
+use crate::rule::MAX_AMOUNT;
+use crate::store::remote::Call;
+use crate::store::{Action, Outcomes};
+
+pub const SOURCE: &str = include_str!("script.lua");
+/// Raise this with any change to what is stored, and migrate keys of the versions before.
+const FORMAT_VERSION: u32 = 1;
+const PROBE: u8 = 4;
+
+pub struct Invocation {
+    pub slot: u16,
+    pub keys: Vec<String>,
+    pub request: Vec<u8>,
+}
+
+fn hex(key: Digest) -> String {
+    let mut hex = String::with_capacity(32);
+    _ = write!(hex, "{:032x}", u128::from(key.0) << 64 | u128::from(key.1));
+    hex
+}
+
+/// The cluster slot of a key, which depends only on what is in its braces.
+pub fn slot(key: Digest) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(hex(key).as_bytes()) % 16384
+}
+
+fn key_name(prefix: &str, key: Digest) -> String {
+    format!("{prefix}:v{FORMAT_VERSION}:{{{}}}", hex(key))
+}
+
+impl Invocation {
+    pub fn new(prefix: &str, call: &Call) -> Invocation {
+        let (action, mut taken) = match call.action {
+            Action::Take => (0, [].iter()),
+            Action::Peek => (1, [].iter()),
+            Action::Refund(taken) => (2, taken.iter()),
+            Action::Reset => (3, [].iter()),
+        };
+        let mut request = header(action, call.given_time);
+        for (nth_key, charge) in (1u16..).zip(&call.charges) {
+            for rule in charge.rules {
+                request.extend(nth_key.to_le_bytes());
+                request.push(rule.kind as u8);
+                request.extend(rule.id.to_le_bytes());
+                let tokens = charge.tokens.min(MAX_AMOUNT + 1);
+                let numbers =
+                    [tokens, rule.limit, rule.span as u64, rule.refill.tokens, rule.refill.period];
+                request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
+                if let Some(Outcome { receipt, .. }) = taken.next() {
+                    request.extend((receipt.at as f64).to_le_bytes());
+                    request
+                        .extend(receipt.mark.iter().flat_map(|word| (*word as f64).to_le_bytes()));
+                }
+            }
+        }
+        let keys = call.charges.iter().map(|charge| key_name(prefix, charge.key)).collect();
+        Invocation { slot: slot(call.charges[0].key), keys, request }
+    }
+
+    /// Finds out whether the server that holds `key` can take a write, and leaves nothing there.
+    pub fn probe(prefix: &str, key: Digest) -> Invocation {
+        Invocation {
+            slot: slot(key),
+            keys: vec![key_name(prefix, key) + ":probe"],
+            request: header(PROBE, None),
+        }
+    }
+}
+
+fn header(action: u8, given_time: Option<Micros>) -> Vec<u8> {
+    let mut request = Vec::with_capacity(128);
+    request.extend([action, given_time.is_some().into()]);
+    request.extend((given_time.unwrap_or(0) as f64).to_le_bytes());
+    request
+}
+
+/// `None` if the reply is not one to this call.
+pub fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
+    let rules = call.charges.iter().map(|charge| charge.rules.len()).sum::<usize>();
+    let expected = if matches!(call.action, Action::Reset) { 0 } else { 64 * rules };
+    let read = |layer: &[u8; 64]| {
+        let numbers: [[u8; 8]; 8] = bytemuck::cast(*layer);
+        let [remaining, retry_after, reset_after, delay, at, mark @ ..] =
+            numbers.map(|bytes| f64::from_le_bytes(bytes) as Micros);
+        Outcome {
+            fits: retry_after == 0,
+            remaining: remaining as u64,
+            retry_after: if retry_after < 0 { NEVER } else { retry_after },
+            reset_after,
+            delay,
+            receipt: Receipt { at, mark: mark.map(|word| word as u64) },
+            stood_in: false,
+        }
+    };
+    (reply.len() == expected).then(|| reply.as_chunks().0.iter().map(read).collect())
+}

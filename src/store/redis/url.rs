@@ -1,0 +1,184 @@
+//! Redis URLs. No error here repeats any of one, since any part of a mistyped URL may be a password.
+
+use std::fmt;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+
+pub const DEFAULT_PREFIX: &str = "sluicegate";
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(400);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Address {
+    Tcp(String, u16),
+    Unix(String),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Address::Tcp(host, port) => write!(out, "{host}:{port}"),
+            Address::Unix(path) => write!(out, "{path}"),
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Topology {
+    Single,
+    /// The seeds are sentinels, which know the master of this name.
+    Sentinel(String),
+    Cluster,
+}
+
+/// What is needed to use the servers, however connections to them are made.
+pub struct Servers {
+    pub topology: Topology,
+    pub seeds: Vec<Address>,
+    pub prefix: String,
+    pub db: u32,
+}
+
+#[derive(Default)]
+pub struct Login {
+    pub username: Option<String>,
+    pub password: Option<String>,
+    pub sentinel_username: Option<String>,
+    pub sentinel_password: Option<String>,
+    pub db: u32,
+}
+
+/// The paths of PEM files.
+#[derive(Default)]
+pub struct TlsFiles {
+    pub ca_certs: Option<String>,
+    pub certfile: Option<String>,
+    pub keyfile: Option<String>,
+}
+
+pub struct Url {
+    pub servers: Servers,
+    pub login: Login,
+    pub tls: Option<TlsFiles>,
+    pub timeout: Duration,
+}
+
+/// `None` if the scheme, in lower case, is not one of Redis's.
+pub fn parse(scheme: &str, rest: &str) -> Option<Result<Url, String>> {
+    let (product, variant) = scheme.split_once('+').unwrap_or((scheme, ""));
+    let (tls, variant) = match (product, variant) {
+        ("unix", "") => (false, "unix"),
+        ("redis" | "valkey", "" | "unix" | "sentinel" | "cluster") => (false, variant),
+        ("rediss" | "valkeys", "" | "sentinel" | "cluster") => (true, variant),
+        _ => return None,
+    };
+    Some(parse_parts(variant, tls, rest).map_err(|why| format!("invalid {scheme}:// URL: {why}")))
+}
+
+fn parse_parts(variant: &str, is_tls: bool, rest: &str) -> Result<Url, String> {
+    let (credentials, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (hosts, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    let mut login =
+        Login { username: decoded(username)?, password: decoded(password)?, ..Login::default() };
+
+    let mut segments = path.split('/').filter(|segment| !segment.is_empty());
+    let topology = match variant {
+        "sentinel" => Topology::Sentinel(
+            decoded(segments.next().unwrap_or(""))?
+                .ok_or("it needs the master's name, as in host:26379/mymaster")?,
+        ),
+        "cluster" => Topology::Cluster,
+        _ => Topology::Single,
+    };
+    let seeds = if variant == "unix" {
+        let path = decoded(path)?.filter(|_| matches!(hosts, "" | "localhost"));
+        vec![Address::Unix(path.ok_or("it needs an absolute path, as in :///run/redis.sock")?)]
+    } else {
+        login.db = database(&segments.collect::<Vec<_>>().join("/"))?;
+        let default_port = if variant == "sentinel" { 26379 } else { 6379 };
+        hosts.split(',').map(|host| address(host.trim(), default_port)).collect::<Result<_, _>>()?
+    };
+    if topology == Topology::Single && seeds.len() > 1 {
+        return Err("several hosts need redis+cluster:// or redis+sentinel://".into());
+    }
+
+    let (mut prefix, mut timeout, mut tls) =
+        (DEFAULT_PREFIX.to_owned(), DEFAULT_TIMEOUT, TlsFiles::default());
+    for option in query.split('&').filter(|option| !option.is_empty()) {
+        let (name, value) = option.split_once('=').unwrap_or((option, ""));
+        let value = decoded(value)?;
+        let text = value.as_deref().unwrap_or("");
+        match name {
+            "prefix" => prefix = checked_prefix(text)?,
+            "timeout" | "socket_timeout" => timeout = checked_timeout(text.parse().unwrap_or(0.0))?,
+            "db" => login.db = database(text)?,
+            "username" => login.username = value,
+            "password" => login.password = value,
+            "sentinel_username" => login.sentinel_username = value,
+            "sentinel_password" => login.sentinel_password = value,
+            "ssl_ca_certs" if is_tls => tls.ca_certs = value,
+            "ssl_certfile" if is_tls => tls.certfile = value,
+            "ssl_keyfile" if is_tls => tls.keyfile = value,
+            "ssl_cert_reqs" if is_tls && text.to_ascii_lowercase().ends_with("required") => {}
+            _ => {
+                return Err("it has an option that is not supported; use prefix, timeout, db, \
+                    username, password, sentinel_username or sentinel_password, and with TLS \
+                    ssl_ca_certs, ssl_certfile or ssl_keyfile. For others, pass a redis-py client"
+                    .into());
+            }
+        }
+    }
+    Ok(Url {
+        servers: Servers { topology, seeds, prefix, db: login.db },
+        login,
+        tls: is_tls.then_some(tls),
+        timeout,
+    })
+}
+
+pub fn checked_prefix(prefix: &str) -> Result<String, String> {
+    match prefix.trim_end_matches(':') {
+        // Braces would put every key in one slot of a cluster.
+        prefix if prefix.is_empty() || prefix.contains(['{', '}']) => {
+            Err("the prefix must not be empty or have braces".into())
+        }
+        prefix => Ok(prefix.into()),
+    }
+}
+
+pub fn checked_timeout(seconds: f64) -> Result<Duration, String> {
+    match (0.001..=3600.0).contains(&seconds) {
+        true => Ok(Duration::from_secs_f64(seconds)),
+        false => Err("the timeout must be from 0.001 to 3600 seconds".into()),
+    }
+}
+
+fn decoded(text: &str) -> Result<Option<String>, String> {
+    let text = percent_decode_str(text).decode_utf8().map_err(|_| "a %-escape is not UTF-8")?;
+    Ok((!text.is_empty()).then(|| text.into()))
+}
+
+fn database(text: &str) -> Result<u32, String> {
+    if text.is_empty() {
+        Ok(0)
+    } else {
+        text.parse().map_err(|_| "the database must be a number".into())
+    }
+}
+
+/// `host`, `host:port` or `[IPv6]:port`.
+pub fn address(text: &str, default_port: u16) -> Result<Address, String> {
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok().filter(|port| *port > 0)),
+        None => (text, Some(default_port)),
+    };
+    let host = host.trim_start_matches('[').trim_end_matches(']');
+    let is_host =
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c));
+    match port.ok_or("the port must be a number from 1 to 65535")? {
+        port if is_host => Ok(Address::Tcp(host.into(), port)),
+        _ => Err("it needs a host, as in redis://localhost:6379".into()),
+    }
+}

@@ -1,0 +1,85 @@
+//! Once a server fails, no caller waits for it again. A thread tries it until it is back.
+
+use std::sync::Arc;
+
+use super::{Call, Failure, Remote};
+use crate::key::Digest;
+use crate::store::Outcomes;
+use crate::store::notice::Event;
+
+/// For each shard that is down, one of its keys and the cause. There is a thread while any is.
+#[derive(Default)]
+pub struct Outages(Vec<(Digest, String)>);
+
+impl Remote {
+    pub(super) fn apply_unless_down(
+        self: &Arc<Self>,
+        calls: &[Call],
+    ) -> Vec<Result<Outcomes, Failure>> {
+        let outages = self.outages.with(|outages| outages.0.clone());
+        let results = if outages.is_empty() {
+            self.server.apply(calls)
+        } else {
+            let causes: Vec<_> =
+                calls.iter().map(|call| self.cause(&outages, call.charges[0].key)).collect();
+            let sent = calls.iter().zip(&causes).filter(|(_, cause)| cause.is_none());
+            let mut answers = self
+                .server
+                .apply(&sent.map(|(call, _)| call.clone()).collect::<Vec<_>>())
+                .into_iter();
+            let results = causes.into_iter().map_while(|cause| match cause {
+                Some(why) => Some(Err(Failure::Outage(why.clone()))),
+                None => answers.next(),
+            });
+            results.collect()
+        };
+        for (call, result) in calls.iter().zip(&results) {
+            let key = call.charges[0].key;
+            if let Err(Failure::Outage(why)) = result
+                && self.cause(&outages, key).is_none()
+            {
+                self.trip(key, why.clone());
+            }
+        }
+        results
+    }
+
+    fn cause<'a>(&self, outages: &'a [(Digest, String)], key: Digest) -> Option<&'a String> {
+        outages.iter().find(|(down, _)| self.server.same_shard(*down, key)).map(|(_, why)| why)
+    }
+
+    pub(super) fn trip(self: &Arc<Self>, key: Digest, why: String) {
+        if self.cause(&self.outages.with(|outages| outages.0.clone()), key).is_some() {
+            return;
+        }
+        let is_first = self.outages.with(|outages| {
+            outages.0.push((key, why.clone()));
+            outages.0.len() == 1
+        });
+        if is_first {
+            self.notices.failed(why);
+            let remote = Arc::downgrade(self);
+            let probe = move || remote.upgrade().is_none_or(|remote| remote.probe_all());
+            if self.server.repeat(Box::new(probe)).is_err() {
+                // With nobody to probe, callers have to.
+                self.outages.with(|outages| outages.0.clear());
+            }
+        }
+    }
+
+    /// Returns true once every shard is back.
+    fn probe_all(&self) -> bool {
+        self.outages.with(|outages| outages.0.clone()).into_iter().any(|(key, _)| {
+            // A misconfigured server is let back in, so that callers get its error.
+            let result = self.server.probe(key);
+            !matches!(result, Err(Failure::Outage(_)))
+                && self.outages.with(|outages| {
+                    outages.0.retain(|(down, _)| *down != key);
+                    if outages.0.is_empty() && result.is_ok() {
+                        self.notices.note(Event::Recovered);
+                    }
+                    outages.0.is_empty()
+                })
+        })
+    }
+}

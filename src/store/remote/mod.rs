@@ -1,0 +1,193 @@
+//! What every store on another machine needs: sparing it traffic, and doing without it.
+
+mod breaker;
+mod prefetch;
+mod refusals;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::lock::PerProcess;
+use super::notice::Notices;
+use super::{Action, Backend, Charge, Outcomes, StoreError, all_fit};
+use crate::clock::{self, Micros};
+use crate::key::Digest;
+use breaker::Outages;
+use prefetch::Stashes;
+use refusals::Refusals;
+
+/// A long batch goes in parts, each of which the server answers well within the time-out.
+const CALLS_IN_ONE_TRIP: usize = 2000;
+
+#[derive(Clone)]
+pub enum Failure {
+    /// It may pass by itself, and `on_error` applies meanwhile.
+    Outage(String),
+    /// It will not, so it is an error whatever `on_error` says.
+    Misconfigured(String),
+}
+
+impl Failure {
+    pub fn at(self, server: &impl Display) -> Failure {
+        match self {
+            Failure::Outage(why) => {
+                Failure::Outage(format!("the store at {server} has failed: {why}"))
+            }
+            Failure::Misconfigured(why) => {
+                Failure::Misconfigured(format!("cannot use the store at {server}: {why}"))
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub action: Action<'a>,
+    pub charges: SmallVec<[Charge<'a>; 2]>,
+    /// The caller's time, to use in place of the server's.
+    pub given_time: Option<Micros>,
+    /// How many tokens a take should fetch at once.
+    pub prefetch: u64,
+}
+
+impl Call<'_> {
+    fn with<'a>(&self, action: Action<'a>, charge: Charge<'a>) -> Call<'a> {
+        Call {
+            action,
+            charges: [charge][..].into(),
+            given_time: self.given_time,
+            prefetch: self.prefetch,
+        }
+    }
+
+    fn now(&self) -> Micros {
+        self.given_time.unwrap_or_else(clock::uptime)
+    }
+}
+
+pub type Task = Box<dyn Fn() -> bool + Send + Sync>;
+
+pub trait Server: Send + Sync {
+    /// Applies each call at most once, all or nothing, in as few round trips as it can.
+    fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>>;
+    /// Finds the server that holds `key` anew, and checks that it works.
+    fn probe(&self, key: Digest) -> Result<(), Failure>;
+    /// Whether a call can take only one key.
+    fn is_sharded(&self) -> bool;
+    fn same_shard(&self, one: Digest, other: Digest) -> bool;
+    /// Whether it does its I/O through Python, which then releases the GIL by itself.
+    fn needs_python(&self) -> bool;
+    /// Runs `task` in the background, ten times a second, until it returns true.
+    fn repeat(&self, task: Task) -> std::io::Result<()>;
+}
+
+pub struct Remote {
+    pub server: Box<dyn Server>,
+    /// Decides on this machine while the server cannot.
+    pub stand_in: Backend,
+    pub notices: Notices,
+    outages: PerProcess<Outages>,
+    refusals: PerProcess<Refusals>,
+    stashes: PerProcess<Stashes>,
+}
+
+impl Remote {
+    pub fn new(server: Box<dyn Server>, stand_in: Backend) -> Arc<Remote> {
+        let (notices, outages, refusals, stashes) = Default::default();
+        Arc::new(Remote { server, stand_in, notices, outages, refusals, stashes })
+    }
+
+    /// Fails only if the server is misconfigured: an app has to start while its store is down.
+    pub fn check(self: &Arc<Self>) -> Result<(), StoreError> {
+        let any_key = Digest::PUBLIC;
+        match self.server.probe(any_key) {
+            Ok(()) => {}
+            Err(Failure::Outage(why)) => self.trip(any_key, why),
+            Err(Failure::Misconfigured(why)) => return Err(StoreError(why)),
+        }
+        Ok(())
+    }
+
+    /// The answer, if this process has it already. Without `details`, only `fits` need be right.
+    pub fn recall(&self, call: &Call, details: bool) -> Option<Outcomes> {
+        if !matches!(call.action, Action::Take) {
+            return None;
+        }
+        let stashed = (call.prefetch > 1).then(|| self.stashes.with(|stashes| stashes.spend(call)));
+        stashed.flatten().or_else(|| self.refusals.with(|refusals| refusals.recall(call, details)))
+    }
+
+    /// Asks the server.
+    pub fn apply(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+        let mut results = Vec::with_capacity(calls.len());
+        for calls in calls.chunks(CALLS_IN_ONE_TRIP) {
+            results.extend(match calls.iter().any(|call| call.prefetch > 1) {
+                true => self.apply_prefetching(calls),
+                false => self.apply_remembering(calls),
+            });
+        }
+        results
+    }
+
+    fn apply_remembering(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+        let results =
+            match self.server.is_sharded() && calls.iter().any(|call| call.charges.len() > 1) {
+                true => self.apply_key_by_key(calls),
+                false => self.apply_unless_down(calls),
+            };
+        self.refusals.with(|refusals| {
+            calls
+                .iter()
+                .zip(&results)
+                .for_each(|(call, result)| refusals.note(call, result.as_ref().ok()));
+        });
+        results
+    }
+
+    /// For keys that may lie on different servers: takes from each, and refunds if any refuses.
+    fn apply_key_by_key(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+        let mut parts = Vec::new();
+        for call in calls {
+            let mut layer = 0;
+            for charge in &call.charges {
+                let action = match call.action {
+                    Action::Refund(taken) => {
+                        Action::Refund(&taken[layer..layer + charge.rules.len()])
+                    }
+                    action => action,
+                };
+                layer += charge.rules.len();
+                parts.push(call.with(action, *charge));
+            }
+        }
+        let results = self.apply_unless_down(&parts);
+
+        let (mut merged, mut refunds, mut first) = (Vec::new(), Vec::new(), 0);
+        for call in calls {
+            let own = first..first + call.charges.len();
+            first = own.end;
+            let undo = matches!(call.action, Action::Take)
+                && !results[own.clone()].iter().all(|part| part.as_ref().is_ok_and(all_fit));
+            let mut whole = Ok(Outcomes::new());
+            for (part, result) in parts[own.clone()].iter().zip(&results[own]) {
+                let mut refunded = 0;
+                if let Some(taken) = result.as_ref().ok().filter(|taken| undo && all_fit(taken)) {
+                    refunds.push(part.with(Action::Refund(taken), part.charges[0]));
+                    refunded = part.charges[0].tokens;
+                }
+                whole = whole.and_then(|mut whole: Outcomes| {
+                    for mut outcome in result.clone()? {
+                        outcome.remaining += refunded;
+                        whole.push(outcome);
+                    }
+                    Ok(whole)
+                });
+            }
+            merged.push(whole);
+        }
+        self.apply_unless_down(&refunds);
+        merged
+    }
+}
