@@ -73,7 +73,7 @@ def aiolimiter_acquire(load: Load) -> Work:
     return lambda: asyncio.run(acquires())
 
 
-def flask_requests(load: Load | None) -> Work:
+def flask_requests(decorated: bool, load: Load | None) -> Work:
     app = flask.Flask(__name__)
 
     def view() -> str:
@@ -81,15 +81,17 @@ def flask_requests(load: Load | None) -> Work:
 
     if load:
         key = load("flask_limiter.util").get_remote_address
-        # Ours has no storage configured, which shares it across workers and costs a little more.
+        # Ours has no storage configured, so workers would share it. The original warns at that.
         uri = "memory://" if load is LOADERS["peer"] else None
-        limiter = load("flask_limiter").Limiter(key, app=app, storage_uri=uri, headers_enabled=True)
-        view = limiter.limit(RATE)(view)
+        limiter = load("flask_limiter").Limiter(
+            key, app=app, default_limits=[RATE], storage_uri=uri, headers_enabled=True
+        )
+        view = limiter.limit(RATE)(view) if decorated else view
     app.get("/")(view)
     return wsgi_requests(app, load is not None)
 
 
-def fastapi_requests(load: Load | None) -> Work:
+def fastapi_requests(middleware: str | None, load: Load | None) -> Work:
     app = FastAPI()
 
     async def view(request: Request, response: Response) -> dict[str, bool]:
@@ -97,21 +99,32 @@ def fastapi_requests(load: Load | None) -> Work:
 
     if load:
         key = load("slowapi.util").get_remote_address
-        app.state.limiter = load("slowapi").Limiter(key, headers_enabled=True)
-        view = app.state.limiter.limit(RATE)(view)
+        app.state.limiter = load("slowapi").Limiter(key, [RATE], headers_enabled=True)
+        if middleware:
+            app.add_middleware(getattr(load("slowapi.middleware"), middleware))
+        else:
+            view = app.state.limiter.limit(RATE)(view)
     app.get("/")(view)
     return asgi_requests(app, load is not None)
 
 
 def rows() -> Iterator[Row]:
-    requests: list[tuple[str, Any, int]] = [
-        ("Flask-Limiter", flask_requests, 10),
-        ("slowapi", fastapi_requests, 5),
+    requests: list[tuple[str, str, Any, int]] = [
+        ("Flask-Limiter", "a decorator", partial(flask_requests, True), 10),
+        ("Flask-Limiter", "a default limit", partial(flask_requests, False), 10),
+        ("slowapi", "a decorator", partial(fastapi_requests, None), 5),
+        ("slowapi", "`SlowAPIMiddleware`", partial(fastapi_requests, "SlowAPIMiddleware"), 5),
+        (
+            "slowapi",
+            "`SlowAPIASGIMiddleware`",
+            partial(fastapi_requests, "SlowAPIASGIMiddleware"),
+            5,
+        ),
     ]
-    for peer, make, target in requests:
-        took = race({name: make(load) for name, load in {"bare": None, **LOADERS}.items()}, 40)
+    for peer, way, make, target in requests:
+        took = race({name: make(load) for name, load in {"bare": None, **LOADERS}.items()}, 30)
         ours, theirs = ((took[name] - took["bare"]) / 1000 for name in LOADERS)
-        yield Row(f"{peer}, added to a request", ours, "µs", peer, theirs, target)
+        yield Row(f"{peer}, added to a request by {way}", ours, "µs", peer, theirs, target)
     calls: list[tuple[str, str, Callable[[Load], Work], int]] = [
         ("token-bucket", "`consume`", token_bucket_consume, 2),
         ("ratelimit", "a decorated call", ratelimit_call, 2),

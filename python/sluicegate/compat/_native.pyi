@@ -1,11 +1,26 @@
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, final
 
 from typing_extensions import Self, disjoint_base
 
 from sluicegate._native import Store, _Key
+from sluicegate.compat._web.declared import Check
 from sluicegate.compat.limits.limits import RateLimitItem
+from sluicegate.compat.limits.strategies import RateLimiter
 
-__all__ = ["Consumer", "Counters", "Ledger", "Meter", "Quota", "Strategy", "key_path"]
+__all__ = [
+    "Consumer",
+    "Counters",
+    "Fields",
+    "Ledger",
+    "Meter",
+    "Quota",
+    "Strategy",
+    "Tally",
+    "key_path",
+    "sliding_window",
+    "tally",
+]
 
 _Method: TypeAlias = Literal["fixed-window", "moving-window", "sliding-window-counter"]
 _Snapshot: TypeAlias = tuple[int, int, int, list[tuple[int, int, int, int, int, int]]]
@@ -63,6 +78,39 @@ class Strategy:
     def _bind(self, counters: Counters | None, method: _Method) -> None: ...
     def hit(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool: ...
     def test(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool: ...
-    def _read(self, item: RateLimitItem, identifiers: tuple[object, ...]) -> tuple[Any, ...]: ...
+    def _window(
+        self, item: RateLimitItem, identifiers: tuple[object, ...]
+    ) -> tuple[float, int]: ...
 
+@final
+class Fields:
+    def __new__(
+        cls,
+        names: Sequence[str],
+        asgi: bool,
+        read_retry: Callable[[str, float], int],
+        write_date: Callable[[float], str] | None,
+    ) -> Self: ...
+    def add_for(self, headers: list[Any], about: object, now: float) -> bool: ...
+    def add(
+        self, headers: list[Any], amount: int, window: tuple[float, int], now: float, refused: bool
+    ) -> None: ...
+
+@final
+class Tally:
+    @property
+    def check(self) -> Check: ...
+    @property
+    def limit(self) -> RateLimitItem: ...
+    @property
+    def request_args(self) -> list[Any]: ...
+    @property
+    def cost(self) -> int: ...
+    @property
+    def breached(self) -> bool: ...
+
+def tally(
+    strategy: RateLimiter, check: Check, request_args: list[Any], cost: int, spend: bool
+) -> Tally: ...
+def sliding_window(span: float, figures: Sequence[float]) -> tuple[int, float]: ...
 def key_path(identifiers: tuple[object, ...]) -> str: ...

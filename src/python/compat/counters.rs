@@ -1,19 +1,20 @@
 //! The three ways in which the `limits` package counts, on one of our stores.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use smallvec::SmallVec;
 
-use super::ledger::{Ledger, Measure, outcome};
+use super::ledger::{Ledger, Measure, nanos, outcome};
 use super::snapshot::{self, Snapshot};
 use crate::clock::{Micros, SECOND};
+use crate::decision::Outcome;
 use crate::key::{Digest, Key};
 use crate::python::args::{seconds, whole};
-use crate::python::clock::{to_seconds, unix_nanos};
+use crate::python::clock::to_seconds;
 use crate::python::key::key;
 use crate::python::store::PyStore;
 use crate::rule::{DAY, Kind, MAX_AMOUNT, Rule};
@@ -89,7 +90,34 @@ impl Quota {
     }
 }
 
-pub type KeyText = SmallVec<[u8; 128]>;
+/// When a limit next eases, in Unix seconds, and how much of it is left.
+pub type Window = (f64, u64);
+
+/// Each window is its count and the time for which that still counts. Returns the hits that count
+/// now, and the time until the previous window gives up one of them or the current one ends.
+fn fade(span: u64, previous: (u64, u64), current: (u64, u64)) -> (u64, Micros) {
+    let (weight, wide_span) = (u128::from(previous.0) * u128::from(previous.1), u128::from(span));
+    let next_hit = (weight % wide_span).checked_div(previous.0.into()).map(|wait| wait as u64);
+    let end = (current.0 > 0).then_some(current.1 % span);
+    let wait = next_hit.into_iter().chain(end).min().unwrap_or(0);
+    (current.0.saturating_add((weight / wide_span) as u64), wait as Micros)
+}
+
+/// `fade`, in seconds, for the figures of a storage of the user's own.
+#[pyfunction]
+pub fn sliding_window(span: f64, figures: [f64; 4]) -> (u64, f64) {
+    let [previous, previous_ttl, current, current_ttl] = figures;
+    let micros = |seconds: f64| (seconds * 1e6).round() as u64;
+    let (previous, current) =
+        ((previous as u64, micros(previous_ttl)), (current as u64, micros(current_ttl)));
+    let (count, wait) = fade(micros(span).max(1), previous, current);
+    (count, to_seconds(wait))
+}
+
+thread_local! {
+    /// Room for a key's text, kept from call to call.
+    static TEXT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// One key at one reading of the clock.
 pub struct Visit<'a, 'py> {
@@ -107,14 +135,51 @@ impl<'py> Visit<'_, 'py> {
     }
 
     pub fn test(&self, method: Method, quota: &Quota, cost: u64) -> PyResult<bool> {
+        Ok(self.peek(method, quota, cost)?.fits)
+    }
+
+    fn peek(&self, method: Method, quota: &Quota, cost: u64) -> PyResult<Outcome> {
         let rule = &quota.measures[method as usize].rule;
-        Ok(outcome(self.reading.py(), self.store, Action::Peek, rule, self.key, cost)?.fits)
+        outcome(self.reading.py(), self.store, Action::Peek, rule, self.key, cost)
+    }
+
+    /// Also gives the amount.
+    pub fn hit_and_read(
+        &self,
+        method: Method,
+        quota: &Quota,
+        cost: u64,
+    ) -> PyResult<(bool, u64, Window)> {
+        let (measure, mut found) = (&quota.measures[method as usize], Outcomes::new());
+        let fits =
+            self.ledger.take(self.reading.py(), self.store, measure, self.key, cost, &mut found)?;
+        Ok((
+            fits,
+            measure.rule.limit,
+            self.window(method, quota, &found.first().copied().unwrap_or_default())?,
+        ))
+    }
+
+    pub fn read_window(&self, method: Method, quota: &Quota) -> PyResult<Window> {
+        self.window(method, quota, &self.peek(method, quota, 0)?)
+    }
+
+    fn window(&self, method: Method, quota: &Quota, found: &Outcome) -> PyResult<Window> {
+        let wait = match (method, found.receipt.mark) {
+            (Method::Fixed, _) => found.reset_after,
+            (Method::Moving, [0, ..]) => quota.span,
+            (Method::Moving, [oldest_goes_in, ..]) => oldest_goes_in as Micros - 1,
+            (Method::Sliding, [current, previous, left]) => {
+                fade(quota.span as u64, (previous, left), (current, left)).1
+            }
+        };
+        Ok((self.date(found.receipt.at, wait)?, found.remaining))
     }
 
     /// The figures that a storage gives for this strategy.
-    pub fn read(&self, method: Method, quota: &Quota) -> PyResult<Bound<'py, PyAny>> {
+    fn read(&self, method: Method, quota: &Quota) -> PyResult<Bound<'py, PyAny>> {
         let (py, rule) = (self.reading.py(), &quota.measures[method as usize].rule);
-        let found = outcome(py, self.store, Action::Peek, rule, self.key, 0)?;
+        let found = self.peek(method, quota, 0)?;
         let (at, [first, second, third]) = (found.receipt.at, found.receipt.mark);
         let figures = match method {
             Method::Fixed => (self.date(at, found.reset_after)?, first).into_pyobject(py),
@@ -133,7 +198,7 @@ impl<'py> Visit<'_, 'py> {
 
     /// The time by the user's clock, `later` after the store's clock showed `at`.
     fn date(&self, at: Micros, later: Micros) -> PyResult<f64> {
-        let in_step = (unix_nanos("the time", &self.reading)? / 1000 - at).abs() < SECOND / 100;
+        let in_step = (nanos(&self.reading)? / 1000 - at).abs() < SECOND / 100;
         // Whole seconds on, a frozen clock's last digits are kept, which users' tests compare.
         Ok(match in_step && later % SECOND != 0 {
             true => to_seconds(at + later),
@@ -148,7 +213,7 @@ pub struct Counters {
     ledger: Py<Ledger>,
     /// Keys are digested with this, and not the ledger's, so that a pickle can bring its own.
     root: Digest,
-    /// Part of every key. A reset changes it, and leaves the old counts to expire.
+    /// Goes into every digest. A reset changes it, and leaves the old counts to expire.
     generation: AtomicU64,
     /// Where a shared store keeps the generation for every process.
     generations: (Arc<Measure>, Digest),
@@ -162,15 +227,20 @@ impl Counters {
     pub fn visit<'py>(
         &self,
         py: Python<'py>,
-        write: impl FnOnce(&mut KeyText) -> PyResult<()>,
+        write: impl FnOnce(&mut Vec<u8>) -> PyResult<()>,
     ) -> PyResult<Visit<'_, 'py>> {
         let ledger = self.ledger.get();
         if let Some(shared) = &ledger.shared {
             self.follow_generation(py, shared, Action::Peek, 0)?;
         }
-        let mut text = KeyText::from_slice(&self.generation.load(Relaxed).to_le_bytes());
+        let mut text = TEXT.take();
         write(&mut text)?;
-        let key = self.root.of(&Key::text(&*text));
+        let root = Digest(self.root.0, self.root.1 ^ self.generation.load(Relaxed) << 8);
+        let key = root.of(&Key::text(&*text));
+        if text.capacity() <= 4096 {
+            text.clear();
+            TEXT.set(text);
+        }
         let (store, reading) = ledger.tick(py)?;
         Ok(Visit { ledger, store, reading, key })
     }

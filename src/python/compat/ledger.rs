@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyFloat, PyString};
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::meter::Meter;
@@ -45,12 +45,14 @@ impl Ledger {
     pub fn tick<'py>(&self, py: Python<'py>) -> PyResult<(&PyStore, Bound<'py, PyAny>)> {
         let read = || self.clock.0.bind(py).call_method0(self.clock.1.bind(py));
         let Some(shared) = &self.shared else {
-            let mut reading = py.None().into_bound(py);
-            self.time.follow(|| {
-                reading = read()?;
-                nanos(&reading)
-            })?;
-            return Ok((&self.told, reading));
+            let mut reading = None;
+            // Within one microsecond there is nothing to store, which an `Err` of `None` says.
+            let followed = self.time.follow(|| match nanos(reading.insert(read()?))? {
+                nanos if nanos == self.time.now() * 1000 => Err(None),
+                nanos => Ok(nanos),
+            });
+            followed.or_else(|error: Option<PyErr>| error.map_or(Ok(()), Err))?;
+            return Ok((&self.told, reading.unwrap_or_else(|| py.None().into_bound(py))));
         };
         // Only a clock that is read under the store's lock is exact across processes. So the
         // user's is followed only while it is faked, which shows in its being out of step.
@@ -123,8 +125,12 @@ impl Ledger {
 }
 
 #[inline(always)]
-fn nanos(reading: &Bound<'_, PyAny>) -> PyResult<i64> {
-    unix_nanos("the clock's result", reading)
+pub fn nanos(reading: &Bound<'_, PyAny>) -> PyResult<i64> {
+    match reading.cast_exact::<PyFloat>().map(|seconds| seconds.value()) {
+        // Nearly every reading, rounded as `unix_nanos` would but with no call.
+        Ok(seconds @ 0.0..4e9) => Ok((seconds * 1e6 + 0.5) as i64 * 1000),
+        _ => unix_nanos("the clock's result", reading),
+    }
 }
 
 /// The outcome of `action` under one rule.

@@ -1,36 +1,39 @@
 //! The base of the `limits` strategies, which goes straight to our stores.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyInt, PyString, PyTuple};
 
-use super::counters::{Counters, KeyText, Method, Quota, Visit};
+use super::counters::{Counters, Method, Quota, Visit};
 use crate::python::args::whole;
 use crate::python::key::key;
 
 /// For any other storage, or an item that makes its own keys, it calls `self._ask_storage`.
-#[pyclass(subclass, module = "sluicegate.compat._native")]
+#[pyclass(frozen, subclass, module = "sluicegate.compat._native")]
 #[derive(Default)]
 pub struct Strategy {
-    counters: Option<Py<Counters>>,
-    method: Method,
+    bound: OnceLock<(Py<Counters>, Method)>,
+    /// It has been given another storage since, which is rare enough to go the long way.
+    is_stale: AtomicBool,
 }
 
 impl Strategy {
     /// `None` if the storage's methods have to be asked.
     #[inline(always)]
-    fn directly<'py, T>(
+    pub fn directly<'py, T>(
         &self,
         item: &Bound<'py, PyAny>,
         identifiers: &Bound<'py, PyTuple>,
         work: impl FnOnce(Visit<'_, 'py>, Method, &Quota) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
-        let (py, counters) = (item.py(), self.counters.as_ref().map(Py::get));
-        let Some(counters) = counters.filter(|counters| counters.direct.load(Relaxed)) else {
+        let Some((counters, method)) = self.bound.get() else { return Ok(None) };
+        let (py, counters) = (item.py(), counters.get());
+        if self.is_stale.load(Relaxed) || !counters.direct.load(Relaxed) {
             return Ok(None);
-        };
+        }
         let quota = item.getattr_opt(intern!(py, "_quota"))?;
         let Some(Ok(quota)) = quota.as_ref().map(Bound::cast_exact::<Quota>) else {
             return Ok(None);
@@ -42,7 +45,7 @@ impl Strategy {
             text.extend_from_slice(quota.tail.as_bytes());
             Ok(())
         })?;
-        work(visit, self.method, quota).map(Some)
+        work(visit, *method, quota).map(Some)
     }
 }
 
@@ -65,8 +68,9 @@ impl Strategy {
         Strategy::default()
     }
 
-    fn _bind(&mut self, counters: Option<Py<Counters>>, method: Method) {
-        *self = Strategy { counters, method };
+    fn _bind(&self, counters: Option<Py<Counters>>, method: Method) {
+        let is_first = counters.is_some_and(|counters| self.bound.set((counters, method)).is_ok());
+        self.is_stale.store(!is_first, Relaxed);
     }
 
     /// Counts a hit, and says whether it is within the limit.
@@ -81,7 +85,7 @@ impl Strategy {
         cost: Cost,
     ) -> PyResult<bool> {
         let hit = |visit: Visit, method, quota: &Quota| visit.hit(method, quota, cost.0);
-        match this.try_borrow()?.directly(item, identifiers, hit)? {
+        match this.get().directly(item, identifiers, hit)? {
             Some(fits) => Ok(fits),
             None => ask_storage(this, "hit", item, identifiers, cost.0)?.is_truthy(),
         }
@@ -99,22 +103,22 @@ impl Strategy {
         cost: Cost,
     ) -> PyResult<bool> {
         let test = |visit: Visit, method, quota: &Quota| visit.test(method, quota, cost.0);
-        match this.try_borrow()?.directly(item, identifiers, test)? {
+        match this.get().directly(item, identifiers, test)? {
             Some(fits) => Ok(fits),
             None => ask_storage(this, "test", item, identifiers, cost.0)?.is_truthy(),
         }
     }
 
-    /// The storage's figures for this key.
-    fn _read<'py>(
+    /// When the limit next eases, and how much of it is left.
+    fn _window<'py>(
         this: &Bound<'py, Self>,
         item: &Bound<'py, PyAny>,
         identifiers: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let read = |visit: Visit<'_, 'py>, method, quota: &Quota| visit.read(method, quota);
-        match this.try_borrow()?.directly(item, identifiers, read)? {
-            Some(figures) => Ok(figures),
-            None => ask_storage(this, "read", item, identifiers, 0),
+        let read = |visit: Visit, method, quota: &Quota| visit.read_window(method, quota);
+        match this.get().directly(item, identifiers, read)? {
+            Some(window) => Ok(window.into_pyobject(this.py())?.into_any()),
+            None => ask_storage(this, "window", item, identifiers, 0),
         }
     }
 }
@@ -133,7 +137,7 @@ fn ask_storage<'py>(
 /// The identifiers as they stand in a key, each after a slash.
 #[pyfunction]
 pub fn key_path(identifiers: &Bound<'_, PyTuple>) -> PyResult<String> {
-    let mut text = KeyText::new();
+    let mut text = Vec::new();
     write_path(&mut text, identifiers)?;
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
@@ -141,7 +145,7 @@ pub fn key_path(identifiers: &Bound<'_, PyTuple>) -> PyResult<String> {
 /// Different identifiers never give the same text. A URL's path in last place is left as it is,
 /// which is safe because nothing else can put two slashes together.
 #[inline(always)]
-fn write_path(text: &mut KeyText, identifiers: &Bound<'_, PyTuple>) -> PyResult<()> {
+fn write_path(text: &mut Vec<u8>, identifiers: &Bound<'_, PyTuple>) -> PyResult<()> {
     for (nth, identifier) in identifiers.iter_borrowed().enumerate() {
         let is_last = nth + 1 == identifiers.len();
         text.push(b'/');
@@ -157,7 +161,7 @@ fn write_path(text: &mut KeyText, identifiers: &Bound<'_, PyTuple>) -> PyResult<
 }
 
 #[inline(always)]
-fn write_part(text: &mut KeyText, part: &str, is_last: bool) {
+fn write_part(text: &mut Vec<u8>, part: &str, is_last: bool) {
     let is_special = |byte: u8| byte == b'/' || byte == b'%';
     if part.is_empty() && !is_last {
         text.push(b'%');
@@ -169,7 +173,7 @@ fn write_part(text: &mut KeyText, part: &str, is_last: bool) {
 }
 
 #[inline(never)]
-fn write_other(text: &mut KeyText, identifier: &Bound<'_, PyAny>, is_last: bool) -> PyResult<()> {
+fn write_other(text: &mut Vec<u8>, identifier: &Bound<'_, PyAny>, is_last: bool) -> PyResult<()> {
     if let Ok(Ok(number)) = identifier.cast_exact::<PyInt>().map(|number| number.extract::<i64>()) {
         text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
         return Ok(());
@@ -184,7 +188,7 @@ fn write_other(text: &mut KeyText, identifier: &Bound<'_, PyAny>, is_last: bool)
     Ok(())
 }
 
-fn write_escaped(text: &mut KeyText, bytes: &[u8], is_special: impl Fn(u8) -> bool) {
+fn write_escaped(text: &mut Vec<u8>, bytes: &[u8], is_special: impl Fn(u8) -> bool) {
     let hex = |digit: u8| b"0123456789ABCDEF"[usize::from(digit)];
     for &byte in bytes {
         match is_special(byte) {

@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluicegate._native import check_cost
+from sluicegate.compat._native import Fields, Tally, tally
 
-from ..limits import RateLimitItem, WindowStats
+from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
 from ..limits.storage import MemoryStorage, Storage, storage_from_string
 from ..limits.storage.memory import AppStorage
@@ -25,47 +26,15 @@ MAX_BACKEND_CHECKS = 5
 _FIELD_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-class RequestLimit:
-    """One rule, as it applied to one request."""
+class Unread(NamedTuple):
+    """A rule and a key whose window has not been read."""
 
-    __slots__ = ("_window", "breached", "check", "cost", "extension", "limit", "request_args")
+    limit: RateLimitItem
+    request_args: Sequence[Any]
+    breached: bool = False
 
-    def __init__(
-        self, extension: Engine, check: Check, request_args: list[Any], cost: int, breached: bool
-    ) -> None:
-        self.extension = extension
-        self.check = check
-        self.limit = check.limit
-        self.request_args = request_args
-        self.cost = cost
-        self.breached = breached
-        self._window: WindowStats | None = None
 
-    @property
-    def key(self) -> str:
-        return self.limit.key_for(*self.request_args)
-
-    @property
-    def shared(self) -> bool:
-        return self.check.shared
-
-    @property
-    def limiter(self) -> RateLimiter:
-        return self.extension.limiter
-
-    @property
-    def window(self) -> WindowStats:
-        self._window = self._window or self.limiter.get_window_stats(self.limit, *self.request_args)
-        return self._window
-
-    @property
-    def reset_at(self) -> int:
-        """In Unix seconds."""
-        return int(self.window[0] + 1)
-
-    @property
-    def remaining(self) -> int:
-        return self.window[1]
+Subject = Tally | Unread
 
 
 class Engine:
@@ -73,6 +42,7 @@ class Engine:
 
     logger: logging.Logger
     _breach_level: int
+    _is_asgi: bool
     _storage: Storage
     _limiter: RateLimiter
     _key_prefix = ""
@@ -115,7 +85,9 @@ class Engine:
         for name in names:
             if not _FIELD_NAME.fullmatch(name):
                 raise ConfigurationError(f"{name!r} cannot be the name of a header")
-        self._headers_enabled, self._header_names, self._retry_after = enabled, names, retry_after
+        self._headers_enabled, self._header_names = enabled, names
+        write_date = self._format_date if retry_after == "http-date" else None
+        self._fields = Fields(names, self._is_asgi, _seconds_to, write_date)
 
     def _address(self, request: Any) -> str:
         raise NotImplementedError
@@ -134,53 +106,57 @@ class Engine:
         if self._fallback_limiter:
             self._fallback_limiter.storage.reset()
 
+    def _is_let_off(self) -> bool:
+        return any(plain(lets_off()) for lets_off in self._request_filters)
+
     def _count(
         self,
         checks: Sequence[Check],
         request: Any,
         method: str,
         endpoint: str,
-        earlier: Sequence[RequestLimit],
+        earlier: Sequence[Tally],
         stop_at_breach: bool = True,
         spend: bool = True,
         is_meta: bool = False,
-    ) -> list[RequestLimit]:
+    ) -> list[Tally]:
         """Charges each check in turn, but for those that this request has paid `earlier`."""
         strategy = self._limiter
         if self._storage_dead and not self._has_recovered():
             strategy = self.limiter
             if not is_meta and checks and self._in_memory_fallback:
                 checks = checks_of(self._in_memory_fallback, request)
-        counted = []
+        counted, prefix = [], self._key_prefix
         for check in checks:
             if check.methods is not None and not check.covers(method):
                 continue
             if check.exempt_when is not None and plain(check.exempt_when(request)):
                 continue
-            key = check.key_func(request)
-            args = self._identifiers(check, key, request, method, endpoint)
-            cost = check.cost
-            if callable(cost):
-                check_cost(cost := cost(request))
+            key, cost = check.key_func(request), check.cost
+            if type(key) is str and key and not (check.scope or check.per_method or prefix):
+                args = [key, endpoint]
+            else:
+                args = self._identifiers(check, key, request, method, endpoint)
+            if type(cost) is not int:
+                check_cost(cost := cost(request) if callable(cost) else cost)
             if earlier and _is_paid(earlier, check, args, cost):
                 continue
-            decide = strategy.hit if spend and check.deduct_when is None else strategy.test
             try:
-                fits = decide(check.limit, *args, cost=cost)
+                said = tally(strategy, check, args, cost, spend and check.deduct_when is None)
             except Exception:
                 if strategy is not self._limiter or not self._fail_over():
                     raise
                 options = stop_at_breach, spend, is_meta
                 return self._count(checks, request, method, endpoint, earlier, *options)
-            counted.append(RequestLimit(self, check, args, cost, not fits))
-            if not fits:
+            counted.append(said)
+            if said.breached:
                 if not is_meta:
                     self._log_breach(check.limit, key, args[-1])
                 if stop_at_breach:
                     break
         return counted
 
-    def _charge(self, limit: RequestLimit) -> None:
+    def _charge(self, limit: Tally) -> None:
         """Spends what was only tested before the view ran."""
         try:
             self.limiter.hit(limit.limit, *limit.request_args, cost=limit.cost)
@@ -238,31 +214,23 @@ class Engine:
             self.logger.exception("failed to %s; swallowing the error", doing)
         return self._swallow_errors
 
-    def _header_values(
-        self, item: RateLimitItem, args: Sequence[Any], refused: bool, own_retry: str | None
-    ) -> tuple[int, int, float, str] | None:
-        """The limit, what remains, the reset and the retry. The app's own retry wins if later."""
+    def _add_headers(self, headers: list[Any], about: Subject | None) -> None:
+        if not self._headers_enabled or about is None:
+            return
+        if self._fields.add_for(headers, about, time.time()):
+            return
         try:
-            reset, remaining = self.limiter.get_window_stats(item, *args)
+            window = self.limiter.get_window_stats(about.limit, *about.request_args)
         except Exception:
             if self._fail_over() or self._swallow("write the rate limit headers"):
-                return None
+                return
             raise
-        now, reset_at = time.time(), self._reset_at(reset)
-        wait = int(reset_at - now) or 1
-        if refused:
-            wait = max(1, wait, ceil(reset - now - 1e-6))
-        retry_at = reset_at
-        if own_retry is not None and (own_wait := _seconds_to(own_retry, now)) > wait:
-            wait, retry_at = own_wait, now + own_wait
-        retry = self._format_date(retry_at) if self._retry_after == "http-date" else str(wait)
-        return item.amount, remaining, reset_at, retry
-
-    def _reset_at(self, reset: float) -> float:
-        raise NotImplementedError
+        self._fields.add(
+            headers, about.limit.amount, (window[0], window[1]), time.time(), about.breached
+        )
 
 
-def _is_paid(earlier: Sequence[RequestLimit], check: Check, args: list[Any], cost: int) -> bool:
+def _is_paid(earlier: Sequence[Tally], check: Check, args: list[Any], cost: int) -> bool:
     terms = check.limit, cost, check.deduct_when, False
     return any(
         paid.request_args == args
@@ -274,7 +242,7 @@ def _is_paid(earlier: Sequence[RequestLimit], check: Check, args: list[Any], cos
 def _seconds_to(retry_after: str, now: float) -> int:
     try:
         if retry_after.strip().isdecimal():
-            return int(retry_after)
+            return min(int(retry_after), 2**32)
         return ceil(parsedate_to_datetime(retry_after).timestamp() - now)
     except ValueError:
         return 0

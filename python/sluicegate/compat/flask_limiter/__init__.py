@@ -1,9 +1,9 @@
 """Stands in for the `Flask-Limiter` package."""
 
-from .._web.engine import RequestLimit
 from . import util
 from ._extension import Limiter
 from ._limits import ApplicationLimit, Limit, MetaLimit, RouteLimit
+from ._request_limit import RequestLimit
 from .constants import ExemptionScope, HeaderNames
 from .errors import RateLimitExceeded
 

@@ -14,12 +14,14 @@ from flask import Blueprint, Flask, Response
 from werkzeug.http import http_date
 
 from sluicegate._gate.limit import is_async
+from sluicegate.compat._native import Tally
 
 from .._web.declared import Check, Declared, Stack, check_plain, plain
-from .._web.engine import Engine, RequestLimit
+from .._web.engine import Engine
 from ..limits.storage import Storage
 from ._limits import ApplicationLimit, Limit, MetaLimit, Rate, RouteLimit, declare_all
-from ._plans import FULLY, Group, Plan
+from ._plans import FULLY, Group, Plan, unless_static
+from ._request_limit import RequestLimit
 from .commands import cli
 from .constants import ConfigVars, ExemptionScope, HeaderNames
 from .errors import RateLimitExceeded
@@ -32,28 +34,22 @@ OnBreach = Callable[[RequestLimit], Response | None]
 class _Visit:
     """One request's dealings with one limiter."""
 
-    __slots__ = ("counted", "endpoint", "latest", "plan")
+    plan: Plan
+    counted: Sequence[Tally] = ()
+    latest: Sequence[Tally] = ()
+    """Those that were checked together most lately."""
 
-    def __init__(self, plan: Plan, endpoint: str) -> None:
-        self.plan, self.endpoint = plan, endpoint
-        self.counted: Sequence[RequestLimit] = ()
-        self.latest: Sequence[RequestLimit] = ()
 
-    def foremost(self) -> RequestLimit | None:
-        """The limit that refused, or else the shortest, and the route's own before a shared one."""
-        if len(self.latest) == 1:
-            return self.latest[0]
-        return min(
-            self.latest,
-            key=lambda it: (not it.breached, not it.breached and it.shared),
-            default=None,
-        )
+def _foremost(tallies: Sequence[Tally]) -> Tally:
+    """The rule that refused, or else the shortest, and the route's own before a shared one."""
+    return min(tallies, key=lambda it: 0 if it.breached else 2 if it.check.shared else 1)
 
 
 class Limiter(Engine):
     """Rate limits for Flask. An argument that is left out is read from the app's config."""
 
     _breach_level = logging.INFO
+    _is_asgi = False
     _format_date = staticmethod(http_date)
 
     def __init__(
@@ -101,7 +97,7 @@ class Limiter(Engine):
         self._groups: WeakKeyDictionary[Blueprint, Group] = WeakKeyDictionary()
         self._slot = f"sluicegate.limiter.{id(self)}"
         self._declared: dict[object, Declared] = {}
-        self._has_warned = False
+        self._has_warned = self._has_meta = self._has_deductions = False
         if app is not None:
             self.init_app(app)
 
@@ -128,6 +124,9 @@ class Limiter(Engine):
         self._default_limits = declared(Limit, "DEFAULT_LIMITS")
         self._application_limits = declared(ApplicationLimit, "APPLICATION_LIMITS")
         self._meta_limits = declare_all(MetaLimit, setting("META_LIMITS"), key)
+        self._has_meta |= bool(self._meta_limits)
+        for limit in (*self._default_limits, *self._application_limits):
+            self._note_features(limit)
         self._key_prefix = setting("KEY_PREFIX", "")
         self._request_identifier = setting("REQUEST_IDENTIFIER")
         self._swallow_errors = setting("SWALLOW_ERRORS", False)
@@ -150,10 +149,13 @@ class Limiter(Engine):
         limiters = app.extensions.setdefault("limiter", set())
         if self not in limiters:
             limiters.add(self)
-            app.extensions[self._slot] = plans = dict[Any, Plan]()
-            app.before_request(lambda: self._before_request(plans))
-            app.after_request(lambda response: self._after_request(response))
+            self._hook_into(app)
             app.cli.add_command(cli)
+
+    def _note_features(self, limit: Declared) -> None:
+        """Requests skip the steps for what no limit uses."""
+        self._has_meta |= bool(limit.options.meta_limits)
+        self._has_deductions |= limit.options.deduct_when is not None
 
     def _default_key(self) -> Callable[[], str]:
         return self._key_func or (lambda: self._key_func())
@@ -229,13 +231,13 @@ class Limiter(Engine):
     def current_limit(self) -> RequestLimit | None:
         """The limit that this request's headers are about."""
         visit: _Visit | None = _current_request().environ.get(self._slot)
-        return visit.foremost() if visit else None
+        return RequestLimit(self, _foremost(visit.latest)) if visit and visit.latest else None
 
     @property
     def current_limits(self) -> list[RequestLimit]:
         """The limits that were checked together most lately in this request, shortest first."""
         visit = _current_request().environ.get(self._slot)
-        return list(visit.latest) if visit else []
+        return [RequestLimit(self, tally) for tally in visit.latest] if visit else []
 
     def identify_request(self) -> str:
         """What stands for the endpoint in this request's keys."""
@@ -255,52 +257,58 @@ class Limiter(Engine):
         return target
 
     def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
-        def limited(*args: Any, **kwargs: Any) -> Any:
-            self._enforce_stack(stack)
-            return view(*args, **kwargs)
-
-        def limited_async(*args: Any, **kwargs: Any) -> Any:
-            self._enforce_stack(stack)
+        def awaited(*args: Any, **kwargs: Any) -> Any:
             return flask.current_app.ensure_sync(view)(*args, **kwargs)
 
-        return functools.wraps(view)(limited_async if is_async(view) else limited)
+        call = awaited if is_async(view) else view
 
-    def _before_request(self, plans: dict[Any, Plan]) -> None:
-        if self.enabled:
+        @functools.wraps(view)
+        def limited(*args: Any, **kwargs: Any) -> Any:
+            if self.enabled:
+                self._enforce(stack)
+            return call(*args, **kwargs)
+
+        return limited
+
+    def _hook_into(self, app: Flask) -> None:
+        plans = app.extensions[self._slot] = dict[Any, Plan]()
+        slot, decorations = self._slot, self._decorations
+
+        @app.before_request
+        def check_limits() -> None:
             request = _current_request()
-            visit = request.environ.get(self._slot) or self._start_visit(request, plans)
-            checks = visit.plan.early
-            if checks is None or checks or visit.plan.meta:
-                self._enforce(visit, request, checks, visit.plan.early_checks)
+            rule = request.url_rule
+            plan = plans.get(rule and (rule.endpoint, request.method))
+            if plan is None or plan.version != decorations.version:
+                plan = self._plan(request)
+            if slot not in request.environ:
+                visit = request.environ[slot] = _Visit()
+                visit.plan = plan
+            if plan.has_early_work and self.enabled:
+                self._enforce(None)
 
-    def _start_visit(self, request: flask.Request, plans: dict[Any, Plan]) -> _Visit:
-        rule = request.url_rule
-        key = (rule.endpoint, request.method) if rule else (None, "")
-        plan = plans.get(key)
-        if plan is None or plan.version != self._decorations.version:
-            plan = plans[key] = Plan(self, flask.current_app, *key)
-        endpoint = self.identify_request() if self._request_identifier else key[0] or ""
-        visit = request.environ[self._slot] = _Visit(plan, endpoint)
-        return visit
+        def settle_limits(response: Response) -> Response:
+            visit: _Visit | None = _current_request().environ.get(slot)
+            if visit is not None and (latest := visit.latest):
+                if self._has_deductions:
+                    self._deduct(visit.counted, response)
+                about = latest[0] if len(latest) == 1 else _foremost(latest)
+                # `Headers.set` would cost more than all the rest of the limiter's work.
+                self._add_headers(response.headers._list, about)
+            return response
 
-    def _enforce_block(self, limit: Declared) -> None:
-        self._enforce_stack(Stack(limit))
+        if app.after_request_funcs.get(None):
+            app.after_request(settle_limits)
+        else:
+            # The first hook runs last, and a wrapper does the same for less.
+            process_response = app.process_response
+            vars(app)["process_response"] = lambda *args: settle_limits(process_response(*args))
 
-    def _enforce_stack(self, stack: Stack) -> None:
-        if not self.enabled:
-            return
-        request = _current_request()
-        visit = request.environ.get(self._slot)
-        if visit is None:
-            plans = flask.current_app.extensions.get(self._slot)
-            if plans is None and not self.initialized:
-                self._warn_unattached()
-                return
-            visit = self._start_visit(request, {} if plans is None else plans)
-        checks = visit.plan.in_wrapper.get(stack)
-        if checks is None and stack not in visit.plan.stacks:
-            visit.plan.note_helper(stack.limits)
-        self._enforce(visit, request, checks, visit.plan.checks_with, stack.limits)
+    def _plan(self, request: flask.Request) -> Plan:
+        rule, app = request.url_rule, flask.current_app
+        plan = Plan(self, app, rule.endpoint if rule else None, request.method)
+        app.extensions.get(self._slot, {})[rule and (rule.endpoint, request.method)] = plan
+        return plan
 
     def _warn_unattached(self) -> None:
         if not self._has_warned:
@@ -309,67 +317,72 @@ class Limiter(Engine):
                 "limits are NOT enforced: this Limiter has no app; call limiter.init_app(app)"
             )
 
-    def _enforce(
-        self,
-        visit: _Visit,
-        request: flask.Request,
-        checks: list[Check] | None,
-        find_checks: Callable[..., list[Check]],
-        *limits: Sequence[Declared],
-    ) -> None:
-        """Raises if the request is refused. Checks that no plan could fix are found now."""
-        endpoint = visit.endpoint
-        if not endpoint or (endpoint.endswith("static") and endpoint.split(".")[-1] == "static"):
-            return
+    def _enforce(self, stack: Stack | None) -> None:
+        """Raises if the request is refused, by these limits or else by those that run early."""
+        request = _current_request()
+        visit: _Visit | None = request.environ.get(self._slot)
+        if visit is None:
+            if not self.initialized:
+                return self._warn_unattached()
+            visit = request.environ[self._slot] = _Visit()
+            visit.plan = self._plan(request)
+        plan, earlier = visit.plan, visit.counted
+        endpoint = plan.endpoint
+        if self._request_identifier is not None:
+            endpoint = unless_static(self.identify_request())
         try:
-            for lets_off in self._request_filters:
-                if plain(lets_off()):
-                    return
+            if not endpoint or (self._request_filters and self._is_let_off()):
+                return None
+            checks = plan.fixed.get(stack)
             if checks is None:
-                checks = find_checks(*limits)
-            self._check_meta(visit, request, checks)
+                checks = plan.checks(stack)
+            if self._has_meta:
+                self._check_meta(visit, request, endpoint, checks)
             counted = self._count(
-                checks, request, request.method, endpoint, visit.counted, self._fail_on_first_breach
+                checks, request, request.method, endpoint, earlier, self._fail_on_first_breach
             )
         except RateLimitExceeded:
             raise
         except Exception:
             if self._swallow("check the rate limits"):
-                return
+                return None
             raise
         if counted:
             visit.latest = counted
-            visit.counted = [*visit.counted, *counted] if visit.counted else counted
-            for limit in counted:
-                if limit.breached:
-                    self._refuse(visit, request, [it for it in counted if it.breached])
+            visit.counted = [*earlier, *counted] if earlier else counted
+            for tally in counted:
+                if tally.breached:
+                    self._refuse(plan, request, endpoint, [it for it in counted if it.breached])
+        return None
 
-    def _check_meta(self, visit: _Visit, request: flask.Request, checks: Iterable[Check]) -> None:
+    def _check_meta(
+        self, visit: _Visit, request: flask.Request, endpoint: str, checks: Iterable[Check]
+    ) -> None:
         meta = visit.plan.meta_checks(checks)
-        tested = meta and self._count(
-            meta, request, request.method, visit.endpoint, (), spend=False, is_meta=True
-        )
+        tested = self._count(meta, request, request.method, endpoint, (), spend=False, is_meta=True)
         if tested and (last := tested[-1]).breached:
             visit.latest = [last]
             raise RateLimitExceeded(last.check, self._response(self._on_meta_breach, [last]))
 
-    def _refuse(self, visit: _Visit, request: flask.Request, breached: list[RequestLimit]) -> None:
+    def _refuse(
+        self, plan: Plan, request: flask.Request, endpoint: str, breached: list[Tally]
+    ) -> None:
         response = self._response(self._on_breach, breached)
         try:
-            meta = visit.plan.meta_checks(limit.check for limit in breached)
-            self._count(meta, request, request.method, visit.endpoint, (), False, is_meta=True)
+            meta = plan.meta_checks(limit.check for limit in breached)
+            self._count(meta, request, request.method, endpoint, (), False, is_meta=True)
         except Exception:
             if not self._swallow("count a refusal"):
                 raise
         raise RateLimitExceeded(breached[0].check, response)
 
-    def _response(self, general: OnBreach | None, breached: list[RequestLimit]) -> Response | None:
+    def _response(self, general: OnBreach | None, breached: list[Tally]) -> Response | None:
         """Tells the callbacks. The last response that one of them gives is the one to send."""
         response = None
         for limit in breached:
             for callback in filter(None, dict.fromkeys([general, limit.check.on_breach])):
                 try:
-                    result = plain(callback(limit))
+                    result = plain(callback(RequestLimit(self, limit)))
                 except Exception as error:
                     if not self._swallow_errors:
                         raise
@@ -378,45 +391,14 @@ class Limiter(Engine):
                     response = result if isinstance(result, Response) else response
         return response
 
-    def _after_request(self, response: Response) -> Response:
-        visit: _Visit | None = _current_request().environ.get(self._slot)
-        if visit is None or not visit.latest:
-            return response
-        for counted in visit.counted:
-            if counted.check.deduct_when is not None:
-                self._deduct(counted, counted.check.deduct_when, response)
-        if self._headers_enabled and self.enabled and (limit := visit.foremost()):
-            self._add_headers(limit, response)
-        return response
-
-    def _deduct(self, limit: RequestLimit, when: Callable[..., object], response: Response) -> None:
-        try:
-            if plain(when(response)):
-                self._charge(limit)
-        except Exception:
-            if not self._swallow("deduct from a rate limit"):
-                raise
-
-    def _add_headers(self, limit: RequestLimit, response: Response) -> None:
-        limit_name, remaining_name, reset_name, retry_name = self._header_names
-        headers, own_retry, wanted = response.headers, None, retry_name.lower()
-        for name, value in headers:
-            if name.lower() == wanted:
-                own_retry = value
-        values = self._header_values(limit.limit, limit.request_args, limit.breached, own_retry)
-        if values is not None:
-            if own_retry is not None:
-                del headers[retry_name]
-            # The names were checked once and the values are ours, so they need no check each time.
-            headers._list += (
-                (limit_name, str(values[0])),
-                (remaining_name, str(values[1])),
-                (reset_name, str(values[2])),
-                (retry_name, values[3]),
-            )
-
-    def _reset_at(self, reset: float) -> float:
-        return int(reset + 1)
+    def _deduct(self, counted: Iterable[Tally], response: Response) -> None:
+        for tally in counted:
+            try:
+                if (when := tally.check.deduct_when) and plain(when(response)):
+                    self._charge(tally)
+            except Exception:
+                if not self._swallow("deduct from a rate limit"):
+                    raise
 
     def _address(self, request: flask.Request) -> str:
         return get_remote_address()

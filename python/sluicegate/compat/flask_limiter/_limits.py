@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from .._web.declared import Declared, check_plain
+from .._web.declared import Declared, Stack, check_plain
+from .util import _address_of, get_remote_address
 
 if TYPE_CHECKING:
     from flask import Response
 
-    from .._web.engine import RequestLimit
     from ._extension import Limiter
+    from ._request_limit import RequestLimit
 
 Rate = str | Callable[[], str]
 Target = TypeVar("Target")
@@ -46,7 +47,7 @@ class Limit:
                 check_plain(option, getattr(self, option))
         return Declared(
             _of_request("the rate", self.limit_provider),
-            key_func=lambda _: key(),
+            key_func=_address_of if key is get_remote_address else lambda _: key(),
             scope=(lambda _, endpoint: scope(endpoint)) if callable(scope) else scope,
             cost=1 if self.cost is None else _of_request("cost", self.cost),
             shared=self.shared,
@@ -89,7 +90,7 @@ class RouteLimit(Limit):
     limiter: Limiter
 
     def __post_init__(self) -> None:
-        _ = self._declared  # Bad options raise now.
+        self.limiter._note_features(self._declared)
 
     @property
     def _declared(self) -> Declared:
@@ -108,7 +109,8 @@ class RouteLimit(Limit):
         return cast(Target, self.limiter._apply(self, obj))
 
     def __enter__(self) -> None:
-        self.limiter._enforce_block(self._declared)
+        if self.limiter.enabled:
+            self.limiter._enforce(Stack(self._declared))
 
     def __exit__(self, *exc_info: object) -> None:
         return None

@@ -36,10 +36,11 @@ class Plan:
     def __init__(self, limiter: Limiter, app: Flask, endpoint: str | None, method: str) -> None:
         decorations = limiter._decorations
         view = _guarded_view(limiter, app, endpoint)
+        self.endpoint = unless_static(endpoint or "")
         self.version = decorations.version
         self.stacks = decorations.enforced_by(view)
         self._method = method
-        self._helpers_override: bool | None = None
+        self._helpers_override = False
         exemption = Scope.NONE
         for scope in decorations.exemptions(view):
             exemption |= scope
@@ -51,18 +52,23 @@ class Plan:
         self._obeys_meta = Scope.META not in exemption
         self.meta = limiter._meta_limits if self._obeys_meta else []
         self._is_fixed = all_fixed(self.application, self._defaults, self._of_blueprints)
-        self.early = self.early_checks() if self._is_fixed else None
-        self.in_wrapper = {
-            stack: self.checks_with(stack.limits)
-            for stack in self.stacks
-            if self._is_fixed and all_fixed(stack.limits)
-        }
+        self.fixed: dict[Stack | None, list[Check]] = {}
+        """What `checks` gives, where that is the same for every request."""
+        for stack in [None, *self.stacks] if self._is_fixed else ():
+            if stack is None or all_fixed(stack.limits):
+                self.fixed[stack] = self.checks(stack)
+        self.has_early_work = self.fixed.get(None) != [] or bool(self.meta)
 
-    def early_checks(self) -> list[Check]:
-        checks = checks_of(self.application, None)
-        if not self.stacks and not self._helpers_override:
-            checks += self._inherited([])
-        return _by_unit(checks)
+    def checks(self, stack: Stack | None) -> list[Check]:
+        """Those to run in a stack's wrapper, or else before the request."""
+        if stack is None:
+            checks = checks_of(self.application, None)
+            if not self.stacks and not self._helpers_override:
+                checks += self._inherited([])
+            return _by_unit(checks)
+        if stack not in self.stacks:
+            self._note_helper(stack.limits)
+        return self.checks_with(stack.limits)
 
     def checks_with(self, limits: Sequence[Declared]) -> list[Check]:
         own = [] if self._own_are_exempt else checks_of(limits, None)
@@ -76,11 +82,12 @@ class Plan:
                 limits = [*limits, *check.meta_limits]
         return checks_of(dict.fromkeys(limits), None) if limits else ()
 
-    def note_helper(self, limits: Sequence[Declared]) -> None:
+    def _note_helper(self, limits: Sequence[Declared]) -> None:
         """Limits that show up inside a view replace its defaults from the next request on."""
         if not self._helpers_override and any(it.options.override_defaults for it in limits):
             self._helpers_override = True
-            self.early = self.early_checks() if self._is_fixed else None
+            if self._is_fixed:
+                self.fixed[None] = self.checks(None)
 
     def _inherited(self, own: list[Check]) -> list[Check]:
         of_blueprints = [] if _overrides(own) else checks_of(self._of_blueprints, None)
@@ -88,6 +95,11 @@ class Plan:
         if _overrides(explicit) and any(check.covers(self._method) for check in explicit):
             return of_blueprints
         return of_blueprints + checks_of(self._defaults, None)
+
+
+def unless_static(endpoint: str) -> str:
+    """Flask's static files are never limited."""
+    return "" if endpoint.rpartition(".")[2] == "static" else endpoint
 
 
 def _overrides(checks: list[Check]) -> bool:

@@ -11,4 +11,8 @@ _current_request: Callable[[], flask.Request] = cast(Any, flask.request)._get_cu
 
 def get_remote_address() -> str:
     """The peer's address, or 127.0.0.1 if it has none."""
-    return _current_request().remote_addr or "127.0.0.1"
+    return _address_of(_current_request())
+
+
+def _address_of(request: flask.Request) -> str:
+    return request.remote_addr or "127.0.0.1"

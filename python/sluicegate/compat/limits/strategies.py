@@ -51,7 +51,7 @@ class _Native(Strategy, RateLimiter):
         return Strategy.__new__, (type(self),), (None, vars(self))
 
     def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats:
-        return self._procedures.stats(item, self._read(item, identifiers))
+        return WindowStats(*self._window(item, identifiers))
 
     def clear(self, item: RateLimitItem, *identifiers: object) -> None:
         self._ask_storage("clear", item, identifiers, 0)

@@ -74,7 +74,10 @@ class RateLimitDecorator:
 
     def __call__(self, func: Function) -> Function:
         def limited(*args: Any, **kwargs: Any) -> Any:
-            return func(*args, **kwargs) if self._meter.take() else self._refuse()
+            if not self._meter.take():
+                return self._refuse()
+            # Passing on no keywords saves a copy of the empty dict.
+            return func(*args, **kwargs) if kwargs else func(*args)
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
             return await func(*args, **kwargs) if self._meter.take() else self._refuse()

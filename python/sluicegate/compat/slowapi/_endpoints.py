@@ -15,6 +15,9 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router, request_response
 from starlette.types import Scope
 
+_PLAIN = ("starlette.routing", "fastapi.routing")
+"""A route class from here matches no path that its pattern does not, which is quicker to try."""
+
 ADDED_RESPONSE = "sluicegate_response"
 """The parameter through which FastAPI lends us the response, where the endpoint asks for none."""
 
@@ -29,8 +32,12 @@ def endpoint_for(routes: Sequence[Any], scope: Scope) -> Any:
 
 
 def _match(routes: Sequence[Any], scope: Scope) -> Any:
+    path = None if scope.get("root_path") else scope["path"]
     for route in routes:
-        if hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
+        if path and type(route).__module__ in _PLAIN and getattr(route, "path_regex", None):
+            if not route.path_regex.match(path):
+                continue
+        elif hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
             if (found := _match(route.effective_route_contexts(), scope)) is not None:
                 return found
             continue

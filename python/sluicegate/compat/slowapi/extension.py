@@ -18,8 +18,8 @@ from starlette.responses import JSONResponse, Response
 
 from sluicegate._gate.limit import is_async
 
-from .._web.declared import Check, Declared, Stack, all_fixed, checks_of, plain
-from .._web.engine import MAX_BACKEND_CHECKS, Engine
+from .._web.declared import Check, Declared, Stack, all_fixed, checks_of
+from .._web.engine import MAX_BACKEND_CHECKS, Engine, Subject, Unread
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
 from ..limits.storage._stores import call_storage
@@ -91,6 +91,7 @@ class Limiter(Engine):
     """Rate limits for Starlette and FastAPI. Default and application limits need the middleware."""
 
     _breach_level = logging.WARNING
+    _is_asgi = True
     _format_date = staticmethod(formatdate)
 
     def __init__(
@@ -144,7 +145,6 @@ class Limiter(Engine):
             names,
             retry_after or setting(C.HEADER_RETRY_AFTER_VALUE),
         )
-        self._raw_names = [name.lower().encode() for name in names]
         self._open(
             "slowapi",
             storage_uri or setting(C.STORAGE_URL),
@@ -223,53 +223,54 @@ class Limiter(Engine):
         position, label = names.index(name), _label(view)
         response_name = _endpoints.response_parameter(view)
         borrows = response_name is None and self._headers_enabled
+        response_key = response_name or _endpoints.ADDED_RESPONSE
 
-        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentLimit:
-            request = kwargs.get(name) if len(args) <= position else args[position]
-            if not isinstance(request, HTTPConnection):
+        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject | None:
+            request: Any = kwargs.get(name) if len(args) <= position else args[position]
+            if type(request) is not Request and not isinstance(request, HTTPConnection):
                 raise TypeError(
                     "parameter `request` must be an instance of starlette.requests.Request"
                 )
-            if self._auto_check:
-                if stack.version != self._decorations.version:
-                    self._compile(stack, wrapper)
-                if not stack.is_exempt:
-                    self._enforce(request, label, stack.checks, stack.limits)
-            return cast(CurrentLimit, request.scope.get("state", {}).get("view_rate_limit"))
+            if not self._auto_check:
+                return _current_limit(request.scope)
+            if stack.version != self._decorations.version:
+                self._compile(stack, wrapper)
+            if stack.is_exempt:
+                return None
+            return self._enforce(request, label, stack.checks, stack.limits)
 
-        def tell(current: CurrentLimit, result: object, lent: object) -> None:
+        def tell(about: Subject, result: object, lent: object) -> None:
             response = result if isinstance(result, Response) else lent
             if isinstance(response, Response):
-                self._add_headers(response.raw_headers, current)
+                self._add_headers(response.raw_headers, about)
             elif response_name is not None:
                 raise TypeError(
                     "parameter `response` must be an instance of starlette.responses.Response"
                 )
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            lent = (
-                kwargs.pop(_endpoints.ADDED_RESPONSE, None)
-                if borrows
-                else kwargs.get(response_name or "")
-            )
-            current = admit(args, kwargs) if self.enabled else None
+            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
+            about = admit(args, kwargs) if self.enabled else None
             result = view(*args, **kwargs)
-            if current and self._headers_enabled:
-                tell(current, result, lent)
+            if about is not None and self._headers_enabled:
+                tell(about, result, lent)
             return result
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            lent = (
-                kwargs.pop(_endpoints.ADDED_RESPONSE, None)
-                if borrows
-                else kwargs.get(response_name or "")
-            )
-            current = (
-                await call_storage(self._storage, admit, args, kwargs) if self.enabled else None
-            )
+            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
+            storage = self._storage
+            if not self.enabled:
+                return await view(*args, **kwargs)
+            if storage._may_block:
+                about = await call_storage(storage, admit, args, kwargs)
+            else:
+                about = admit(args, kwargs)
             result = await view(*args, **kwargs)
-            if current and self._headers_enabled:
-                await call_storage(self._storage, tell, current, result, lent)
+            if about is not None and self._headers_enabled:
+                if storage._may_block:
+                    await call_storage(storage, tell, about, result, lent)
+                else:
+                    tell(about, result, lent)
             return result
 
         wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
@@ -298,19 +299,18 @@ class Limiter(Engine):
 
     def _check_request_limit(
         self, request: HTTPConnection, endpoint_func: Any, in_middleware: bool = True
-    ) -> None:
+    ) -> Subject | None:
         """Raises if the request is refused. In the middleware, wrappers are left their limits."""
         if not self.enabled:
-            return
+            return None
         plan = self._plans.get(id(endpoint_func))
         if plan is None or plan.version != self._decorations.version:
             plan = self._plan(endpoint_func, getattr(request.scope.get("app"), "routes", ()))
         if plan.is_exempt:
-            return
+            return None
         if in_middleware:
-            self._enforce(request, plan.label, plan.early_checks, plan.early_limits)
-        else:
-            self._enforce(request, plan.label, None, plan.limits)
+            return self._enforce(request, plan.label, plan.early_checks, plan.early_limits)
+        return self._enforce(request, plan.label, None, plan.limits)
 
     def _plan(self, endpoint: Any, routes: Sequence[Any]) -> _Plan:
         decorations = self._decorations
@@ -339,74 +339,56 @@ class Limiter(Engine):
         label: str,
         checks: Sequence[Check] | None,
         limits: Sequence[Declared] | None,
-    ) -> None:
-        """`checks` are those for `limits`, if they are the same for every request."""
+    ) -> Subject | None:
+        """Returns what the headers are about. `checks` are those for `limits`, if fixed."""
         scope = request.scope
         state = scope.get("state") or scope.setdefault("state", {})
         earlier = scope.get(self._slot, ())
         if not earlier:
             state["view_rate_limit"] = None
         try:
-            for lets_off in self._request_filters:
-                if plain(lets_off()):
-                    return
+            if self._request_filters and self._is_let_off():
+                return None
             if checks is None:
                 checks = self._checks_with(limits, request)
             endpoint = scope["path"] if self._key_style == "url" else label
             counted = self._count(checks, request, scope.get("method", "GET"), endpoint, earlier)
         except Exception:
             if self._swallow("check the rate limits"):
-                return
+                return None
             raise
-        if not counted:
-            return
+        # Always a new list, by which the middleware tells that a wrapper has taken over.
         every = scope[self._slot] = [*earlier, *counted] if earlier else counted
+        if not counted:
+            return _current_limit(scope) if earlier else None
         foremost = counted[-1]
         if not foremost.breached and len(every) > 1:
             foremost = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
         state["view_rate_limit"] = foremost.limit, foremost.request_args
-        if counted[-1].breached:
+        if foremost.breached:
             refusal = RateLimitExceeded(foremost.check)
             refusal._limiter = self
             raise refusal
+        return foremost
 
     def _inject_headers(self, response: Response, current_limit: CurrentLimit) -> Response:
         """For handlers of the user's own. `current_limit` is `request.state.view_rate_limit`."""
-        self._add_headers(response.raw_headers, current_limit)
+        self._add_headers(response.raw_headers, Unread(*current_limit) if current_limit else None)
         return response
 
     def _inject_asgi_headers(
         self, headers: MutableHeaders, current_limit: CurrentLimit
     ) -> MutableHeaders:
-        self._add_headers(headers.raw, current_limit)
+        self._add_headers(headers.raw, Unread(*current_limit) if current_limit else None)
         return headers
-
-    def _add_headers(self, raw: list[tuple[bytes, bytes]], current: CurrentLimit) -> None:
-        if current is None or not (self.enabled and self._headers_enabled):
-            return
-        limit_name, remaining_name, reset_name, retry_name = self._raw_names
-        own_retry, repeats = None, False
-        for name, value in raw:
-            if name == retry_name:
-                own_retry, repeats = value.decode("latin-1"), True
-            elif name == limit_name:
-                repeats = True
-        values = self._header_values(current[0], current[1], False, own_retry)
-        if values is not None:
-            if repeats:
-                raw[:] = [field for field in raw if field[0] not in self._raw_names]
-            raw += (
-                (limit_name, b"%d" % values[0]),
-                (remaining_name, b"%d" % values[1]),
-                (reset_name, b"%r" % values[2]),
-                (retry_name, values[3].encode()),
-            )
-
-    def _reset_at(self, reset: float) -> float:
-        return reset + 1
 
     def _address(self, request: HTTPConnection) -> str:
         return get_remote_address(request)
+
+
+def _current_limit(scope: Mapping[str, Any]) -> Unread | None:
+    current = scope.get("state", {}).get("view_rate_limit")
+    return Unread(*current) if current else None
 
 
 def _label(endpoint: Any) -> str:

@@ -1,11 +1,10 @@
-"""Middleware that applies the default and application limits."""
+"""Middleware that applies the default and application limits of `app.state.limiter`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable
 from typing import Any, cast
 
-from starlette.datastructures import MutableHeaders
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluicegate._gate.limit import is_async
 
+from .._web.engine import Subject
 from ..limits.storage._stores import call_storage
 from ._endpoints import endpoint_for
 from .errors import RateLimitExceeded
@@ -20,8 +20,6 @@ from .extension import Limiter, _rate_limit_exceeded_handler
 
 
 class SlowAPIASGIMiddleware:
-    """Uses the limiter in `app.state.limiter`."""
-
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
@@ -29,16 +27,29 @@ class SlowAPIASGIMiddleware:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         limiter: Limiter = scope["app"].state.limiter
-        if refusal := await _refusal(limiter, Request(scope, receive)):
-            return await refusal(scope, receive, send)
-        if not (limiter._headers_enabled and scope.get(limiter._slot)):
+        request, storage = Request(scope, receive), limiter._storage
+        try:
+            if storage._may_block:
+                about = await call_storage(storage, _check, limiter, request)
+            else:
+                about = _check(limiter, request)
+        except Exception as error:
+            return await (await _handle(limiter, request, error))(scope, receive, send)
+        if about is None or not limiter._headers_enabled:
             return await self.app(scope, receive, send)
+        counted = scope.get(limiter._slot)
 
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
+        def send_with_headers(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start" and scope.get(limiter._slot) is counted:
                 # The app may send the same message again, to another client.
-                message = {**message, "headers": list(message.get("headers") or ())}
-                await _add_headers(limiter, scope, message["headers"])
+                message = {**message, "headers": [*(message.get("headers") or ())]}
+                if storage._may_block:
+                    return send_later(message)
+                limiter._add_headers(message["headers"], about)
+            return send(message)
+
+        async def send_later(message: Message) -> None:
+            await call_storage(storage, limiter._add_headers, message["headers"], about)
             await send(message)
 
         return await self.app(scope, receive, send_with_headers)
@@ -57,36 +68,30 @@ class SlowAPIMiddleware(BaseHTTPMiddleware):
 
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         limiter: Limiter = request.app.state.limiter
-        if refusal := await _refusal(limiter, request):
-            return refusal
+        try:
+            about = await call_storage(limiter._storage, _check, limiter, request)
+        except Exception as error:
+            return await _handle(limiter, request, error)
+        counted = request.scope.get(limiter._slot)
         response = await call_next(request)
-        await _add_headers(limiter, request.scope, response.raw_headers)
+        if request.scope.get(limiter._slot) is counted:
+            await call_storage(limiter._storage, limiter._add_headers, response.raw_headers, about)
         return response
 
 
-async def _refusal(limiter: Limiter, request: Request) -> Response | None:
+def _check(limiter: Limiter, request: Request) -> Subject | None:
     if not (limiter.enabled and limiter._auto_check):
         return None
-    app = request.scope["app"]
-    endpoint = endpoint_for(app.routes, request.scope)
-    if endpoint is None:
-        return None
-    try:
-        await call_storage(limiter._storage, limiter._check_request_limit, request, endpoint)
-    except Exception as error:
-        # The app's handlers lie inside its middleware, and would not see this.
-        default = _rate_limit_exceeded_handler if isinstance(error, RateLimitExceeded) else None
-        handler: Callable[..., Any] | None = app.exception_handlers.get(type(error), default)
-        if handler is None:
-            raise
-        if is_async(handler):
-            return cast(Response, await handler(request, error))
-        return cast(Response, await call_storage(limiter._storage, handler, request, error))
-    return None
+    endpoint = endpoint_for(request.scope["app"].routes, request.scope)
+    return None if endpoint is None else limiter._check_request_limit(request, endpoint)
 
 
-async def _add_headers(limiter: Limiter, scope: Scope, raw: list[tuple[bytes, bytes]]) -> None:
-    """Unless the endpoint's wrapper or the handler of a refusal has added them."""
-    if limiter._header_names[0] not in MutableHeaders(raw=raw):
-        current = scope.get("state", {}).get("view_rate_limit")
-        await call_storage(limiter._storage, limiter._add_headers, raw, current)
+async def _handle(limiter: Limiter, request: Request, error: Exception) -> Response:
+    """The app's handlers lie inside its middleware, and would not see the error."""
+    default = _rate_limit_exceeded_handler if isinstance(error, RateLimitExceeded) else None
+    handler = request.app.exception_handlers.get(type(error), default)
+    if handler is None:
+        raise error
+    if is_async(handler):
+        return cast(Response, await handler(request, error))
+    return cast(Response, await call_storage(limiter._storage, handler, request, error))

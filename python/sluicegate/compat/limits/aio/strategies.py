@@ -38,7 +38,7 @@ class RateLimiter(ABC):
 
 class _Twinned(RateLimiter):
     _twin_class: ClassVar[type[sync._Native]]
-    _twin: Any
+    _twin: sync._Native | None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "storage":
@@ -47,30 +47,27 @@ class _Twinned(RateLimiter):
         super().__setattr__(name, value)
 
     async def hit(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
-        return bool(await self._decide("hit", item, identifiers, cost))
+        if twin := self.storage._is_as_built and self._twin:
+            return await call_storage(twin.storage, twin.hit, item, *identifiers, cost=cost)
+        return bool(await self._ask_storage("hit", item, identifiers, cost))
 
     async def test(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
-        return bool(await self._decide("test", item, identifiers, cost))
+        if twin := self.storage._is_as_built and self._twin:
+            return await call_storage(twin.storage, twin.test, item, *identifiers, cost=cost)
+        return bool(await self._ask_storage("test", item, identifiers, cost))
 
     async def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats:
-        figures = await self._ask_storage("read", item, identifiers, 0)
-        return self._twin_class._procedures.stats(item, figures)
+        if twin := self.storage._is_as_built and self._twin:
+            return await call_storage(twin.storage, twin.get_window_stats, item, *identifiers)
+        return WindowStats(*await self._ask_storage("window", item, identifiers, 0))
 
     async def clear(self, item: RateLimitItem, *identifiers: object) -> None:
         await self._ask_storage("clear", item, identifiers, 0)
 
-    def _decide(
-        self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
-    ) -> Awaitable[Any]:
-        twin = self._twin
-        if twin is not None and self.storage._is_as_built:  # type: ignore[attr-defined]
-            return call_storage(twin.storage, getattr(twin, what), item, *identifiers, cost=cost)
-        check_cost(cost)
-        return self._ask_storage(what, item, identifiers, cost)
-
     def _ask_storage(
         self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
     ) -> Awaitable[Any]:
+        check_cost(cost)
         procedures = self._twin_class._procedures
         return run_async(procedures.start(what, self.storage, item, identifiers, cost))
 

@@ -6,6 +6,9 @@ from ...storage.base import AnyStorage
 
 
 class Storage(AnyStorage):
+    _is_as_built = False
+    """True of ours until a method is overridden or patched, so that strategies can skip them."""
+
     @abstractmethod
     async def incr(self, key: str, expiry: int, amount: int = 1) -> int: ...
 

@@ -1,0 +1,120 @@
+//! The four header fields that Flask-Limiter and slowapi send.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PyString};
+
+use super::tally::Tally;
+
+#[pyclass(frozen, module = "sluicegate.compat._native")]
+pub struct Fields {
+    /// For the limit, what remains, the reset and the retry.
+    names: [Py<PyAny>; 4],
+    retry_name: String,
+    /// slowapi's: bytes, with a fraction in the reset. Otherwise Flask-Limiter's.
+    asgi: bool,
+    /// Gives the seconds from now that a `Retry-After` stands for.
+    read_retry: Py<PyAny>,
+    /// Set if `Retry-After` is to be a date.
+    write_date: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Fields {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        names: [String; 4],
+        asgi: bool,
+        read_retry: Py<PyAny>,
+        write_date: Option<Py<PyAny>>,
+    ) -> Self {
+        let names = names.map(|name| if asgi { name.to_ascii_lowercase() } else { name });
+        let retry_name = names[3].clone();
+        let names = names.map(|name| text(py, asgi, &name).unbind());
+        Fields { names, retry_name, asgi, read_retry, write_date }
+    }
+
+    /// `add`, with the figures that a hit left. False if there are none, or they are out of date.
+    fn add_for(
+        &self,
+        headers: &Bound<'_, PyList>,
+        about: &Bound<'_, PyAny>,
+        now: f64,
+    ) -> PyResult<bool> {
+        let Ok(tally) = about.cast_exact::<Tally>().map(Bound::get) else { return Ok(false) };
+        let Some((amount, (reset, remaining))) =
+            tally.figures.filter(|(_, (reset, _))| *reset >= now)
+        else {
+            return Ok(false);
+        };
+        self.add(headers, amount as f64, (reset, remaining as f64), now, tally.breached)
+            .map(|()| true)
+    }
+
+    /// The app's own retry wins if it is later.
+    fn add(
+        &self,
+        headers: &Bound<'_, PyList>,
+        amount: f64,
+        window: (f64, f64),
+        now: f64,
+        refused: bool,
+    ) -> PyResult<()> {
+        let (py, (reset, remaining)) = (headers.py(), window);
+        let reset_at = if self.asgi { reset + 1.0 } else { (reset as i64 + 1) as f64 };
+        let (mut retry_at, mut wait) = (reset_at, ((reset_at - now) as i64).max(1));
+        if refused {
+            wait = wait.max((reset - now - 1e-6).ceil() as i64);
+        }
+        if let Some(own) = self.take_retry(headers)? {
+            let own_wait: i64 = self.read_retry.call1(py, (own, now))?.extract(py)?;
+            if own_wait > wait {
+                (retry_at, wait) = (now + own_wait as f64, own_wait);
+            }
+        }
+        let number = |number: i64| text(py, self.asgi, itoa::Buffer::new().format(number));
+        let values = [
+            number(amount as i64),
+            number(remaining as i64),
+            if self.asgi {
+                text(py, true, &format!("{reset_at:?}"))
+            } else {
+                number(reset_at as i64)
+            },
+            match &self.write_date {
+                Some(write) => text(py, self.asgi, write.bind(py).call1((retry_at,))?.extract()?),
+                None => number(wait),
+            },
+        ];
+        self.names.iter().zip(values).try_for_each(|(name, value)| headers.append((name, value)))
+    }
+}
+
+impl Fields {
+    /// Removes any retry that the app has set, and returns it.
+    fn take_retry(&self, headers: &Bound<'_, PyList>) -> PyResult<Option<String>> {
+        let mut retry = None;
+        for at in (0..headers.len()).rev() {
+            let header = headers.get_item(at)?;
+            if bytes(&header.get_item(0)?)?.eq_ignore_ascii_case(self.retry_name.as_bytes()) {
+                retry = Some(String::from_utf8_lossy(bytes(&header.get_item(1)?)?).into_owned());
+                headers.del_item(at)?;
+            }
+        }
+        Ok(retry)
+    }
+}
+
+fn text<'py>(py: Python<'py>, as_bytes: bool, text: &str) -> Bound<'py, PyAny> {
+    match as_bytes {
+        true => PyBytes::new(py, text.as_bytes()).into_any(),
+        false => PyString::new(py, text).into_any(),
+    }
+}
+
+fn bytes<'a>(text: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
+    match text.cast::<PyBytes>() {
+        Ok(bytes) => Ok(bytes.as_bytes()),
+        Err(_) => text.cast::<PyString>()?.to_str().map(str::as_bytes),
+    }
+}
