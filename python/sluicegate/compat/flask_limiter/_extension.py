@@ -41,8 +41,9 @@ class _Visit:
 
 
 def _foremost(tallies: Sequence[Tally]) -> Tally:
-    """The rule that refused, or else the shortest, and the route's own before a shared one."""
-    return min(tallies, key=lambda it: 0 if it.breached else 2 if it.check.shared else 1)
+    """The longest rule that refused, or else the shortest, and a route's own before a shared."""
+    breached = [tally for tally in tallies if tally.breached]
+    return breached[-1] if breached else min(tallies, key=lambda tally: tally.check.shared)
 
 
 class Limiter(Engine):
@@ -336,7 +337,7 @@ class Limiter(Engine):
             checks = plan.fixed.get(stack)
             if checks is None:
                 checks = plan.checks(stack)
-            if self._has_meta:
+            if self._has_meta and plan.obeys_meta:
                 self._check_meta(visit, request, endpoint, checks)
             counted = self._count(
                 checks, request, request.method, endpoint, earlier, self._fail_on_first_breach
@@ -369,7 +370,7 @@ class Limiter(Engine):
     ) -> None:
         response = self._response(self._on_breach, breached)
         try:
-            meta = plan.meta_checks(limit.check for limit in breached)
+            meta = plan.meta_checks(tally.check for tally in breached)
             self._count(meta, request, request.method, endpoint, (), False, is_meta=True)
         except Exception:
             if not self._swallow("count a refusal"):

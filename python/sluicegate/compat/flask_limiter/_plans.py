@@ -49,22 +49,23 @@ class Plan:
         self.exemption = exemption = exemption | inherited
         self.application = [] if Scope.APPLICATION in exemption else limiter._application_limits
         self._defaults = [] if Scope.DEFAULT in exemption else limiter._default_limits
-        self._obeys_meta = Scope.META not in exemption
-        self.meta = limiter._meta_limits if self._obeys_meta else []
+        self.obeys_meta = Scope.META not in exemption
+        """Even if not, its refusals count."""
+        self._meta = limiter._meta_limits
         self._is_fixed = all_fixed(self.application, self._defaults, self._of_blueprints)
         self.fixed: dict[Stack | None, list[Check]] = {}
         """What `checks` gives, where that is the same for every request."""
         for stack in [None, *self.stacks] if self._is_fixed else ():
             if stack is None or all_fixed(stack.limits):
                 self.fixed[stack] = self.checks(stack)
-        self.has_early_work = self.fixed.get(None) != [] or bool(self.meta)
+        self.has_early_work = self.fixed.get(None) != [] or bool(self._meta and self.obeys_meta)
 
     def checks(self, stack: Stack | None) -> list[Check]:
         """Those to run in a stack's wrapper, or else before the request."""
         if stack is None:
             checks = checks_of(self.application, None)
             if not self.stacks and not self._helpers_override:
-                checks += self._inherited([])
+                checks += self._with_inherited([])
             return _by_unit(checks)
         if stack not in self.stacks:
             self._note_helper(stack.limits)
@@ -72,13 +73,13 @@ class Plan:
 
     def checks_with(self, limits: Sequence[Declared]) -> list[Check]:
         own = [] if self._own_are_exempt else checks_of(limits, None)
-        return _by_unit(own + self._inherited(own))
+        return _by_unit(self._with_inherited(own))
 
     def meta_checks(self, checks: Iterable[Check]) -> Sequence[Check]:
         """The limiter's meta limits, and those that go with `checks`."""
-        limits = self.meta
+        limits = self._meta
         for check in checks:
-            if check.meta_limits and self._obeys_meta:
+            if check.meta_limits:
                 limits = [*limits, *check.meta_limits]
         return checks_of(dict.fromkeys(limits), None) if limits else ()
 
@@ -89,12 +90,12 @@ class Plan:
             if self._is_fixed:
                 self.fixed[None] = self.checks(None)
 
-    def _inherited(self, own: list[Check]) -> list[Check]:
+    def _with_inherited(self, own: list[Check]) -> list[Check]:
         of_blueprints = [] if _overrides(own) else checks_of(self._of_blueprints, None)
         explicit = own + of_blueprints
         if _overrides(explicit) and any(check.covers(self._method) for check in explicit):
-            return of_blueprints
-        return of_blueprints + checks_of(self._defaults, None)
+            return explicit
+        return checks_of(self._defaults, None) + explicit
 
 
 def unless_static(endpoint: str) -> str:

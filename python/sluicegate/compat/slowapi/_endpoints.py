@@ -62,28 +62,38 @@ def _flattened(routes: Sequence[Any]) -> Iterator[Any]:
         yield from [route] if inner is None else _flattened(inner)
 
 
-def response_parameter(view: Callable[..., Any]) -> str | None:
+def signature_of(view: Callable[..., Any]) -> inspect.Signature:
+    """With its annotations resolved, which an older FastAPI would try in the wrapper's module."""
+
+    def resolved(annotation: Any) -> Any:
+        with contextlib.suppress(Exception):  # It may name what only a type checker sees.
+            return eval(annotation, names) if isinstance(annotation, str) else annotation
+        return annotation
+
+    signature, names = inspect.signature(view), getattr(inspect.unwrap(view), "__globals__", {})
+    parameters = [
+        it.replace(annotation=resolved(it.annotation)) for it in signature.parameters.values()
+    ]
+    return inspect.Signature(parameters, return_annotation=resolved(signature.return_annotation))
+
+
+def response_parameter(signature: inspect.Signature) -> str | None:
     """The parameter in which FastAPI passes the response. It fills only one."""
-    parameters = inspect.signature(view).parameters
-    for name, parameter in parameters.items():
+    for name, parameter in signature.parameters.items():
         kind = parameter.annotation
-        if isinstance(kind, str):
-            with contextlib.suppress(Exception):  # It may name what only a type checker sees.
-                kind = eval(kind, getattr(inspect.unwrap(view), "__globals__", {}))
         if get_origin(kind) is Annotated:
             kind = get_args(kind)[0]
         if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Response):
             return name
-    return "response" if "response" in parameters else None
+    return "response" if "response" in signature.parameters else None
 
 
-def ask_for_response(wrapper: Any) -> None:
-    signature = inspect.signature(wrapper)
+def with_response(signature: inspect.Signature) -> inspect.Signature:
     added = inspect.Parameter(
         ADDED_RESPONSE, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Response
     )
     parameters = sorted([*signature.parameters.values(), added], key=lambda it: it.kind)
-    wrapper.__signature__ = signature.replace(parameters=parameters)
+    return signature.replace(parameters=parameters)
 
 
 def routes_in_sight() -> Iterator[Any]:

@@ -216,12 +216,13 @@ class Limiter(Engine):
                     _endpoints.replace_endpoint(route, wrapper)
 
     def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
-        names = list(inspect.signature(view).parameters)
+        signature = _endpoints.signature_of(view)
+        names = list(signature.parameters)
         name = next((name for name in names if name in ("request", "websocket")), None)
         if name is None:
             raise TypeError(f'No "request" or "websocket" argument on function "{view}"')
         position, label = names.index(name), _label(view)
-        response_name = _endpoints.response_parameter(view)
+        response_name = _endpoints.response_parameter(signature)
         borrows = response_name is None and self._headers_enabled
         response_key = response_name or _endpoints.ADDED_RESPONSE
 
@@ -274,8 +275,9 @@ class Limiter(Engine):
             return result
 
         wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
-        if borrows:
-            _endpoints.ask_for_response(wrapper)
+        vars(wrapper)["__signature__"] = (
+            _endpoints.with_response(signature) if borrows else signature
+        )
         return wrapper
 
     def _compile(self, stack: Stack, wrapper: object) -> None:
