@@ -4,6 +4,7 @@ import random
 
 import flask
 import pytest
+from werkzeug.test import EnvironBuilder
 
 from sluicegate.compat import flask_limiter
 from sluicegate.compat.flask_limiter import ExemptionScope, Limiter
@@ -222,6 +223,15 @@ def test_waiting_for_retry_after_is_enough(strategy, age, fake_time):
     fake_time.advance(age)
     fake_time.advance(int(app.test_client().get("/").headers["Retry-After"]))
     assert statuses(app, times=1) == [200]
+
+
+def test_a_reused_environ_is_a_new_request():
+    app, _ = make(default_limits=["1/hour"])
+    app.get("/")(lambda: "ok")
+    environ, seen = EnvironBuilder("/").get_environ(), []
+    for _ in range(2):
+        app(environ, lambda status, headers: seen.append(status[:3]))
+    assert seen == ["200", "429"]
 
 
 def test_hooks_keep_their_order_and_see_the_headers():

@@ -186,6 +186,11 @@ def test_a_reset_of_shared_memory_reaches_every_user_of_it(shared_url):
         other.storage.reset()
 
 
+def test_shared_memory_keeps_every_count_while_time_is_faked_in_the_past(shared_url, fake_time):
+    limiter, item = FixedWindowRateLimiter(storage_from_string(shared_url)), parse("1/hour")
+    assert [sum(limiter.hit(item, key) for key in range(2000)) for _ in range(2)] == [2000, 0]
+
+
 def test_overrides_patches_and_changes_are_obeyed():
     limiter, item = FixedWindowRateLimiter(MemoryStorage()), parse("1/hour")
     assert (limiter.hit(item), limiter.hit(item)) == (True, False)

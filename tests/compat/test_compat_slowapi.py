@@ -6,6 +6,7 @@ import threading
 from typing import Annotated
 
 import pytest
+import starlette
 from fastapi import APIRouter, Depends, FastAPI, Request, Response, WebSocket
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.testclient import TestClient
@@ -264,6 +265,10 @@ def test_an_empty_key_a_callable_scope_and_a_second_limiter_all_limit():
         assert statuses(app, path) == [200, 200, 429]
 
 
+@pytest.mark.skipif(
+    [*map(int, starlette.__version__.split(".")[:2])] < [0, 41],
+    reason="this Starlette does not send a handler's response to a handshake",
+)
 def test_a_websocket_handshake_is_limited():
     app, limiter = make()
 

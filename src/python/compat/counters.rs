@@ -230,18 +230,18 @@ impl Counters {
         write: impl FnOnce(&mut Vec<u8>) -> PyResult<()>,
     ) -> PyResult<Visit<'_, 'py>> {
         let ledger = self.ledger.get();
-        if let Some(shared) = &ledger.shared {
-            self.follow_generation(py, shared, Action::Peek, 0)?;
-        }
         let mut text = TEXT.take();
         write(&mut text)?;
+        let (store, reading) = ledger.tick(py)?;
+        if ledger.shared.is_some() {
+            self.follow_generation(py, store, Action::Peek, 0)?;
+        }
         let root = Digest(self.root.0, self.root.1 ^ self.generation.load(Relaxed) << 8);
         let key = root.of(&Key::text(&*text));
         if text.capacity() <= 4096 {
             text.clear();
             TEXT.set(text);
         }
-        let (store, reading) = ledger.tick(py)?;
         Ok(Visit { ledger, store, reading, key })
     }
 
@@ -249,6 +249,7 @@ impl Counters {
         self.visit(text.py(), |bytes| key(text, 0).map(|key| bytes.extend_from_slice(&key.bytes)))
     }
 
+    /// `store` must be on the clock of the counts, or it would sweep them away by another time.
     /// Zero is no news: the record was never made, or a faked clock has swept it away.
     #[inline(never)]
     fn follow_generation(
@@ -333,10 +334,11 @@ impl Counters {
     /// Forgets every key. Returns how many were in use, if that is known.
     fn reset(&self, py: Python<'_>) -> PyResult<Option<usize>> {
         let ledger = self.ledger.get();
-        if let Some(shared) = &ledger.shared {
+        if ledger.shared.is_some() {
+            let (store, _) = ledger.tick(py)?;
             // A random step, so that no generation comes again even if the record is lost.
             let step = Digest::random().0 % (1 << 24) + 1;
-            return self.follow_generation(py, shared, Action::Take, step).map(|()| None);
+            return self.follow_generation(py, store, Action::Take, step).map(|()| None);
         }
         self.generation.fetch_add(1, Relaxed);
         snapshot::forget_all(py, ledger).map(Some)

@@ -39,12 +39,16 @@ impl Strategy {
             return Ok(None);
         };
         let quota = quota.get();
-        let visit = counters.visit(py, |text| {
-            text.extend_from_slice(quota.head.as_bytes());
-            write_path(text, identifiers)?;
-            text.extend_from_slice(quota.tail.as_bytes());
-            Ok(())
-        })?;
+        let visit = counters.visit(
+            py,
+            #[inline(always)]
+            |text| {
+                text.extend_from_slice(quota.head.as_bytes());
+                write_path(text, identifiers)?;
+                text.extend_from_slice(quota.tail.as_bytes());
+                Ok(())
+            },
+        )?;
         work(visit, *method, quota).map(Some)
     }
 }

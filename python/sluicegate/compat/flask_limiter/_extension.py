@@ -96,7 +96,7 @@ class Limiter(Engine):
         self.initialized = False
         self.logger = logging.getLogger("flask-limiter")
         self._groups: WeakKeyDictionary[Blueprint, Group] = WeakKeyDictionary()
-        self._slot = f"sluicegate.limiter.{id(self)}"
+        self._slot = f"_sluicegate_limiter_{id(self)}"
         self._declared: dict[object, Declared] = {}
         self._has_warned = self._has_meta = self._has_deductions = False
         if app is not None:
@@ -231,13 +231,13 @@ class Limiter(Engine):
     @property
     def current_limit(self) -> RequestLimit | None:
         """The limit that this request's headers are about."""
-        visit: _Visit | None = _current_request().environ.get(self._slot)
+        visit: _Visit | None = _current_request().__dict__.get(self._slot)
         return RequestLimit(self, _foremost(visit.latest)) if visit and visit.latest else None
 
     @property
     def current_limits(self) -> list[RequestLimit]:
         """The limits that were checked together most lately in this request, shortest first."""
-        visit = _current_request().environ.get(self._slot)
+        visit = _current_request().__dict__.get(self._slot)
         return [RequestLimit(self, tally) for tally in visit.latest] if visit else []
 
     def identify_request(self) -> str:
@@ -266,7 +266,7 @@ class Limiter(Engine):
         @functools.wraps(view)
         def limited(*args: Any, **kwargs: Any) -> Any:
             if self.enabled:
-                self._enforce(stack)
+                self._enforce(stack, _current_request())
             return call(*args, **kwargs)
 
         return limited
@@ -282,14 +282,14 @@ class Limiter(Engine):
             plan = plans.get(rule and (rule.endpoint, request.method))
             if plan is None or plan.version != decorations.version:
                 plan = self._plan(request)
-            if slot not in request.environ:
-                visit = request.environ[slot] = _Visit()
+            if slot not in request.__dict__:
+                visit = request.__dict__[slot] = _Visit()
                 visit.plan = plan
             if plan.has_early_work and self.enabled:
-                self._enforce(None)
+                self._enforce(None, request)
 
         def settle_limits(response: Response) -> Response:
-            visit: _Visit | None = _current_request().environ.get(slot)
+            visit: _Visit | None = _current_request().__dict__.get(slot)
             if visit is not None and (latest := visit.latest):
                 if self._has_deductions:
                     self._deduct(visit.counted, response)
@@ -318,14 +318,13 @@ class Limiter(Engine):
                 "limits are NOT enforced: this Limiter has no app; call limiter.init_app(app)"
             )
 
-    def _enforce(self, stack: Stack | None) -> None:
+    def _enforce(self, stack: Stack | None, request: flask.Request) -> None:
         """Raises if the request is refused, by these limits or else by those that run early."""
-        request = _current_request()
-        visit: _Visit | None = request.environ.get(self._slot)
+        visit: _Visit | None = request.__dict__.get(self._slot)
         if visit is None:
             if not self.initialized:
                 return self._warn_unattached()
-            visit = request.environ[self._slot] = _Visit()
+            visit = request.__dict__[self._slot] = _Visit()
             visit.plan = self._plan(request)
         plan, earlier = visit.plan, visit.counted
         endpoint = plan.endpoint

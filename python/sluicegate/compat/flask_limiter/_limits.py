@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .._web.declared import Declared, Stack, check_plain
-from .util import _address_of, get_remote_address
+from .util import _address_of, _current_request, get_remote_address
 
 if TYPE_CHECKING:
     from flask import Response
@@ -110,7 +110,7 @@ class RouteLimit(Limit):
 
     def __enter__(self) -> None:
         if self.limiter.enabled:
-            self.limiter._enforce(Stack(self._declared))
+            self.limiter._enforce(Stack(self._declared), _current_request())
 
     def __exit__(self, *exc_info: object) -> None:
         return None

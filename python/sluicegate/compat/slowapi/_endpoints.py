@@ -15,8 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router, request_response
 from starlette.types import Scope
 
-_PLAIN = ("starlette.routing", "fastapi.routing")
-"""A route class from here matches no path that its pattern does not, which is quicker to try."""
+_PLAIN = {"starlette.routing", "fastapi.routing"}
+"""A route class from here matches by its pattern and methods alone, which are quicker to try."""
 
 ADDED_RESPONSE = "sluicegate_response"
 """The parameter through which FastAPI lends us the response, where the endpoint asks for none."""
@@ -37,6 +37,8 @@ def _match(routes: Sequence[Any], scope: Scope) -> Any:
         if path and type(route).__module__ in _PLAIN and getattr(route, "path_regex", None):
             if not route.path_regex.match(path):
                 continue
+            if scope["method"] in (getattr(route, "methods", None) or ()):
+                return route.endpoint
         elif hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
             if (found := _match(route.effective_route_contexts(), scope)) is not None:
                 return found
