@@ -10,7 +10,7 @@ from typing import Any
 
 import flask
 from fastapi import FastAPI, Request, Response
-from harness import Row, Work, print_row, race
+from harness import Row, Work, race
 from web import RATE, asgi_requests, wsgi_requests
 
 PLENTY = 10**9
@@ -135,8 +135,3 @@ def rows() -> Iterator[Row]:
     for peer, work, make, target in calls:
         took = race({name: make(load) for name, load in LOADERS.items()})
         yield Row(f"{peer}, {work}", took["ours"], "ns", peer, took["peer"], target)
-
-
-if __name__ == "__main__":
-    for row in rows():
-        print_row(row.cells())

@@ -245,6 +245,7 @@ impl Counters {
         Ok(Visit { ledger, store, reading, key })
     }
 
+    #[inline(never)]
     fn visit_key<'py>(&self, text: &Bound<'py, PyAny>) -> PyResult<Visit<'_, 'py>> {
         self.visit(text.py(), |bytes| key(text, 0).map(|key| bytes.extend_from_slice(&key.bytes)))
     }

@@ -45,14 +45,14 @@ impl Ledger {
     pub fn tick<'py>(&self, py: Python<'py>) -> PyResult<(&PyStore, Bound<'py, PyAny>)> {
         let read = || self.clock.0.bind(py).call_method0(self.clock.1.bind(py));
         let Some(shared) = &self.shared else {
-            let mut reading = None;
-            // Within one microsecond there is nothing to store, which an `Err` of `None` says.
-            let followed = self.time.follow(|| match nanos(reading.insert(read()?))? {
-                nanos if nanos == self.time.now() * 1000 => Err(None),
-                nanos => Ok(nanos),
-            });
-            followed.or_else(|error: Option<PyErr>| error.map_or(Ok(()), Err))?;
-            return Ok((&self.told, reading.unwrap_or_else(|| py.None().into_bound(py))));
+            let (before, reading) = (self.time.now() * 1000, read()?);
+            match nanos(&reading)? {
+                now if now == before => {}
+                now if now < before => self.set_time(&reading)?,
+                // Another thread may have read a later time meanwhile, which is no step back.
+                now => self.time.follow(|| PyResult::Ok(now.max(self.time.now() * 1000)))?,
+            }
+            return Ok((&self.told, reading));
         };
         // Only a clock that is read under the store's lock is exact across processes. So the
         // user's is followed only while it is faked, which shows in its being out of step.

@@ -88,8 +88,13 @@ impl Strategy {
         identifiers: &Bound<'py, PyTuple>,
         cost: Cost,
     ) -> PyResult<bool> {
-        let hit = |visit: Visit, method, quota: &Quota| visit.hit(method, quota, cost.0);
-        match this.get().directly(item, identifiers, hit)? {
+        let fits = this.get().directly(
+            item,
+            identifiers,
+            #[inline(always)]
+            |visit, method, quota| visit.hit(method, quota, cost.0),
+        )?;
+        match fits {
             Some(fits) => Ok(fits),
             None => ask_storage(this, "hit", item, identifiers, cost.0)?.is_truthy(),
         }

@@ -282,9 +282,8 @@ class Limiter(Engine):
             plan = plans.get(rule and (rule.endpoint, request.method))
             if plan is None or plan.version != decorations.version:
                 plan = self._plan(request)
-            if slot not in request.__dict__:
-                visit = request.__dict__[slot] = _Visit()
-                visit.plan = plan
+            visit = request.__dict__.setdefault(slot, _Visit())
+            visit.plan = plan
             if plan.has_early_work and self.enabled:
                 self._enforce(None, request)
 

@@ -24,14 +24,6 @@ ADDED_RESPONSE = "sluicegate_response"
 
 def endpoint_for(routes: Sequence[Any], scope: Scope) -> Any:
     """The endpoint that will serve a request, through included routers and mounts."""
-    found = _match(routes, scope)
-    # FastAPI may serve HEAD from a GET route.
-    if found is None and scope["method"] == "HEAD":
-        return _match(routes, {**scope, "method": "GET"})
-    return found
-
-
-def _match(routes: Sequence[Any], scope: Scope) -> Any:
     path = None if scope.get("root_path") else scope["path"]
     for route in routes:
         if path and type(route).__module__ in _PLAIN and getattr(route, "path_regex", None):
@@ -40,7 +32,7 @@ def _match(routes: Sequence[Any], scope: Scope) -> Any:
             if scope["method"] in (getattr(route, "methods", None) or ()):
                 return route.endpoint
         elif hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
-            if (found := _match(route.effective_route_contexts(), scope)) is not None:
+            if (found := endpoint_for(route.effective_route_contexts(), scope)) is not None:
                 return found
             continue
         match, inner = route.matches(scope)
@@ -49,7 +41,7 @@ def _match(routes: Sequence[Any], scope: Scope) -> Any:
             if not hasattr(route, "routes"):
                 return inner.get("endpoint")
             has_own_limiter = hasattr(getattr(route.app, "state", None), "limiter")
-            return None if has_own_limiter else _match(route.routes, {**scope, **inner})
+            return None if has_own_limiter else endpoint_for(route.routes, {**scope, **inner})
     return None
 
 

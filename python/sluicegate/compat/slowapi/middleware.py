@@ -82,7 +82,10 @@ class SlowAPIMiddleware(BaseHTTPMiddleware):
 def _check(limiter: Limiter, request: Request) -> Subject | None:
     if not (limiter.enabled and limiter._auto_check):
         return None
-    endpoint = endpoint_for(request.scope["app"].routes, request.scope)
+    scope = request.scope
+    endpoint = endpoint_for(routes := scope["app"].routes, scope)
+    if endpoint is None and scope["method"] == "HEAD":  # FastAPI may serve it from a GET route.
+        endpoint = endpoint_for(routes, {**scope, "method": "GET"})
     return None if endpoint is None else limiter._check_request_limit(request, endpoint)
 
 
