@@ -8,7 +8,7 @@ import sys
 
 from harness import print_header, print_row
 
-PARTS = ["decisions", "shared", "remote", "web", "memory"]
+PARTS = ["decisions", "shared", "remote", "web", "plans", "memory", "compat"]
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["servers"]:

@@ -87,13 +87,17 @@ def asgi_requests(app: FastAPI, limited: bool) -> Work:
     return lambda: loop.run_until_complete(requests())
 
 
+def added(apps: dict[str, Work]) -> dict[str, float]:
+    """The microseconds that each takes beyond "bare", and that one's own."""
+    took = race(apps, rounds=60)
+    return {name: (took[name] - took["bare"] * (name != "bare")) / 1000 for name in took}
+
+
 def rows() -> Iterator[Row]:
     for framework, peer, target, make, drive in [
         ("Flask", "Flask-Limiter", 20, flask_app, wsgi_requests),
         ("FastAPI", "slowapi", 10, fastapi_app, asgi_requests),
     ]:
-        apps = {name: drive(make(name), name != "bare") for name in ("bare", "ours", "peer")}
-        took = {name: nanos / 1000 for name, nanos in race(apps, rounds=60).items()}
+        took = added({name: drive(make(name), name != "bare") for name in ("bare", "ours", "peer")})
         work = f"Added to a {took['bare']:.0f} µs {framework} request"
-        added = {name: took[name] - took["bare"] for name in took}
-        yield Row(work, added["ours"], "µs", peer, added["peer"], target)
+        yield Row(work, took["ours"], "µs", peer, took["peer"], target)

@@ -1,6 +1,7 @@
 //! The core of sluicegate. `docs/architecture.md` follows one request through it.
 
 pub mod algorithm;
+pub mod claim;
 pub mod clock;
 pub mod decision;
 pub mod http;

@@ -28,7 +28,14 @@ pub fn parse(rate: &str, algorithm: Kind) -> Result<Vec<Rule>, String> {
         })?;
         rules.push(rule.apart_from(&rules));
     }
+    if !rules.iter().all(|rule| rule.kind == Kind::Concurrent) {
+        rules.iter_mut().for_each(|rule| rule.counts_requests = rule.kind == Kind::Concurrent);
+    }
     Ok(rules)
+}
+
+pub fn has_slots(rules: &[Rule]) -> bool {
+    rules.iter().any(|rule| rule.kind == Kind::Concurrent)
 }
 
 /// The rate that `rules` were read from.
@@ -69,7 +76,14 @@ fn parse_rule(text: &str, algorithm: Kind) -> Result<Rule, String> {
     let mut input = Input(text);
     let amount = input.amount()?;
     if input.take(&["concurrent"]) {
-        return Err("concurrency rules are not supported; write a rate like \"100/minute\"".into());
+        input.take(&["requests", "request"]);
+        return match input.rest().is_empty() && amount.fract() == 0.0 {
+            true => Rule::new(Kind::Concurrent, amount as u64, SECOND, text.into()),
+            false => {
+                Err("a concurrency rule is a whole number and the word, as in \"2 concurrent\""
+                    .into())
+            }
+        };
     }
     input.take(&["requests", "request", "reqs", "req", "r"]);
     if !input.take(&["/", "per"]) {

@@ -26,6 +26,7 @@ pub enum Kind {
     HitCounter = 9,
     /// The weighted counter, rounded down and not up. For the drop-in modules.
     FlooredCounter = 10,
+    Concurrent = 11,
 }
 
 impl Kind {
@@ -51,11 +52,6 @@ impl Kind {
     pub fn is_bucket(self) -> bool {
         matches!(self, Kind::TokenBucket | Kind::LeakyBucket)
     }
-
-    #[inline]
-    pub fn is_calendar(self) -> bool {
-        matches!(self, Kind::Calendar | Kind::CalendarMonths)
-    }
 }
 
 /// A bucket gets `tokens` back in every `period` microseconds, exactly.
@@ -77,6 +73,8 @@ pub struct Rule {
     /// What this rule's usage is stored under: its kind and span, not its amount. Never zero.
     pub id: u64,
     share_of_a_token: u64,
+    /// Set on a concurrency rule beside others: those count the cost, and this the requests.
+    pub counts_requests: bool,
     /// As the user wrote it.
     pub text: String,
 }
@@ -92,8 +90,17 @@ impl Rule {
         }
         let refill = Refill::new(amount.max(1), span as u64);
         let id = (span as u64) << 12 | kind as u64;
-        let share_of_a_token = u64::MAX / amount.max(1);
-        Ok(Rule { kind, limit: amount, span, refill, id, share_of_a_token, text })
+        let share_of_a_token = (u64::MAX - (1 << 48)) / amount.max(1);
+        Ok(Rule {
+            kind,
+            limit: amount,
+            span,
+            refill,
+            id,
+            share_of_a_token,
+            counts_requests: false,
+            text,
+        })
     }
 
     /// A bucket that holds `capacity`, and gets `amount` back in each `span`.
@@ -125,10 +132,19 @@ impl Rule {
         Ok((Rule { refill: Refill::new(tokens, period / parts), ..rule }, parts))
     }
 
-    /// How much of the limit is in use, in 65,536ths.
+    /// What a request of `tokens` spends under this rule.
+    #[inline(always)]
+    pub fn cost(&self, tokens: u64) -> u64 {
+        if self.counts_requests { 1 } else { tokens }
+    }
+
+    /// How much of the limit is in use, in 65,536ths. Only held slots reach the top.
     #[inline(always)]
     pub fn share_used(&self, remaining: u64) -> u16 {
-        (((self.limit - remaining) * self.share_of_a_token) >> 48) as u16
+        match self.kind {
+            Kind::Concurrent => u16::MAX,
+            _ => (((self.limit - remaining) * self.share_of_a_token) >> 48) as u16,
+        }
     }
 
     /// Gives this rule usage of its own, beside `earlier` ones of the same kind and span.

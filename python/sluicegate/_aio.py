@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Coroutine, Generator, Iterable
+from typing import TYPE_CHECKING, Any
 
-from sluicegate._errands import call, in_thread
+from sluicegate._errands import call, finishing, in_thread
 
 if TYPE_CHECKING:
-    from sluicegate._native import Decision, Limiter, _Key
+    from sluicegate._native import Decision, Limiter, Reservation, _Key
 
 
 class AsyncLimiter:
@@ -49,6 +49,68 @@ class AsyncLimiter:
         peek = self._limiter.peek
         return await call(peek, tokens, key) if self._is_remote else peek(tokens, key)
 
+    def reserve(self, tokens: float = 1, key: _Key | None = None, timeout: float = 0) -> Reserving:
+        """Takes the tokens and any slot, or raises `RateLimitExceeded`. Await it, or enter it."""
+        return Reserving(self._reserve(tokens, key, timeout))
+
+    async def _reserve(self, tokens: float, key: _Key | None, timeout: float) -> AsyncReservation:
+        if not self._is_remote:
+            return AsyncReservation(self._limiter.reserve(tokens, key, timeout), False)
+        reserving = call(self._limiter.reserve, tokens, key, timeout)
+        reservation = await finishing(reserving, lambda taken: call(taken.release))
+        return AsyncReservation(reservation, True)
+
     async def reset(self, key: _Key | None = None) -> None:
         """Forgets this key's usage."""
         await call(self._limiter.reset, key)
+
+
+class AsyncReservation:
+    """A `Reservation` whose methods are awaited."""
+
+    def __init__(self, reservation: Reservation, is_remote: bool) -> None:
+        self._reservation = reservation
+        self._is_remote = is_remote
+        self.decision = reservation.decision
+
+    async def settle(self, actual: float) -> None:
+        """Books the true cost: a debt if it is more than was reserved, and else a refund."""
+        booking = call(self._reservation.settle, actual)
+        await (finishing(booking) if self._is_remote else booking)
+
+    async def release(self) -> None:
+        """Frees the concurrency slots, as leaving an `async with` block does."""
+        booking = call(self._reservation.release)
+        await (finishing(booking) if self._is_remote else booking)
+
+    async def __aenter__(self) -> AsyncReservation:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self.release()
+
+
+class Reserving(Coroutine[Any, Any, AsyncReservation]):
+    """A coroutine that `async with` also takes."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, AsyncReservation]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._coroutine.throw(*exception)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, AsyncReservation]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> AsyncReservation:
+        self._entered = await self._coroutine
+        return self._entered
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self._entered.release()

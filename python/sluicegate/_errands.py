@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar, cast
@@ -61,6 +61,7 @@ class _Courier:
 
 
 _couriers: weakref.WeakKeyDictionary[object, _Courier] = weakref.WeakKeyDictionary()
+_background: set[asyncio.Task[None]] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.cache_clear)
@@ -71,9 +72,7 @@ async def call(method: Callable[..., Result], *args: Any, **kwargs: Any) -> Resu
     """Calls a native method that may use a remote store, and never blocks the loop."""
     errand = Errand()
     while (result := errand.attempt(method, args, kwargs or None)) is errand:
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
+        if (loop := running_loop()) is None:
             await in_thread(run_errands, [errand])
             continue
         courier = _couriers.get(loop) or _couriers.setdefault(loop, _Courier())
@@ -87,11 +86,56 @@ async def call(method: Callable[..., Result], *args: Any, **kwargs: Any) -> Resu
     return cast(Result, result)
 
 
-async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:  # Starlette also runs on Trio, through AnyIO.
-        import anyio.to_thread
+async def finishing(
+    work: Coroutine[Any, Any, Result],
+    undo: Callable[[Result], Awaitable[object]] | None = None,
+) -> Result:
+    """Awaits work that goes on if the caller is cancelled, and whose result `undo` then gets."""
+    if running_loop() is None:
+        import anyio
 
-        return await anyio.to_thread.run_sync(function, *args)
-    return await loop.run_in_executor(_threads(), partial(function, *args))
+        with anyio.CancelScope(shield=True):
+            return await work
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+
+        async def finish() -> None:
+            with contextlib.suppress(Exception):  # Nobody is left to tell.
+                result = await task
+                if undo is not None:
+                    await undo(result)
+
+        in_background(finish())
+        raise
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.get_running_loop().create_task(work)
+    _background.add(task)  # The loop holds its tasks only weakly.
+    task.add_done_callback(_background.discard)
+
+
+async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
+    if loop := running_loop():
+        return await loop.run_in_executor(_threads(), partial(function, *args))
+    import anyio.to_thread
+
+    return await anyio.to_thread.run_sync(function, *args)
+
+
+async def sleep(seconds: float) -> None:
+    if running_loop():
+        return await asyncio.sleep(seconds)
+    import anyio
+
+    return await anyio.sleep(seconds)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

@@ -19,7 +19,9 @@ __all__ = [
     "Limiter",
     "ManualClock",
     "Rate",
+    "RateLimitExceeded",
     "RedisTokenBucket",
+    "Reservation",
     "SlidingWindowCounter",
     "SlidingWindowLog",
     "Store",
@@ -90,6 +92,25 @@ class Decision:
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...
 
+class RateLimitExceeded(Exception):
+    """A reservation did not fit."""
+
+    decision: Decision
+
+@final
+class Reservation:
+    """Tokens that were taken before their true cost is known, and the slots that go with them."""
+
+    @property
+    def decision(self) -> Decision:
+        """How things stood just after the tokens were taken."""
+    def settle(self, actual: float) -> None:
+        """Books the true cost: a debt if it is more than was reserved, and else a refund."""
+    def release(self) -> None:
+        """Frees the concurrency slots, as leaving a `with` block does."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
 @disjoint_base
 class Limiter:
     """Limits each key to a rate, such as "100/minute" or "10/second; 10k/month"."""
@@ -111,6 +132,10 @@ class Limiter:
         """`consume`, with the details."""
     def peek(self, tokens: float = 1, key: _Key | None = None) -> Decision:
         """Says whether the tokens would fit, and what is there now. Spends nothing."""
+    def reserve(
+        self, tokens: float = 1, key: _Key | None = None, timeout: float = 0
+    ) -> Reservation:
+        """Takes the tokens, and any concurrency slot, or raises `RateLimitExceeded`."""
     def reset(self, key: _Key | None = None) -> None:
         """Forgets this key's usage."""
     @property
@@ -213,11 +238,18 @@ class Rate:
 @final
 class HttpOptions:
     def __new__(cls, trusted_proxies: _Proxies | None, headers: Iterable[str]) -> Self: ...
+    @property
+    def field_names(self) -> list[str]: ...
 
 @final
 class Budget:
     def __new__(
-        cls, store: Store, options: HttpOptions, identity: _Key, name: str | None
+        cls,
+        store: Store,
+        options: HttpOptions,
+        identity: _Key,
+        name: str | None,
+        count_if: Callable[[int], object] | None = None,
     ) -> Self: ...
     @property
     def is_remote(self) -> bool: ...
@@ -229,6 +261,15 @@ class Ticket:
         self, request: Mapping[str, Any], terms: list[tuple[Budget, Rate, object, object]]
     ) -> float | None: ...
     def refund(self) -> None: ...
+    def settle(self, budget: Budget, actual: float) -> None: ...
+    def judge(self) -> None: ...
+    def book(self, leaving: bool) -> None: ...
+    def fields(self) -> list[tuple[str, str]]: ...
+    status: int | None
+    @property
+    def is_open(self) -> bool: ...
+    @property
+    def headers(self) -> list[tuple[str, str]] | None: ...
     @property
     def decision(self) -> Decision: ...
     @property

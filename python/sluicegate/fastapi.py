@@ -2,57 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import deque
-from collections.abc import Awaitable
-from contextvars import ContextVar
+from collections.abc import Awaitable, Iterator
 from functools import partial
 from typing import Any, cast
 
-import anyio
 import anyio.from_thread
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection, Request
-from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sluicegate import _errands
-from sluicegate._gate.base import BaseGate
-from sluicegate._gate.limit import PREFLIGHT, Term, is_async, is_preflight, result_of
-from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage, Visit
+from sluicegate._fastapi.depends import is_depends
+from sluicegate._fastapi.openapi import document_limits
+from sluicegate._fastapi.routes import RouteMap, trace
+from sluicegate._gate.asgi import AsgiGate, AsgiVisit, method_of, serve
+from sluicegate._gate.limit import MESSAGE, Provided, is_async
+from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage
 from sluicegate._gate.process import is_called_from
-from sluicegate._starlette_routes import RouteMap, trace
+from sluicegate._gate.views import RaisingGate
 
 __all__ = ["Gate"]
 
 
-class _Visit(Visit):
-    __slots__ = ("receive", "root_path", "scope", "site")
+class _Visit(AsgiVisit):
+    __slots__ = ("root_path", "site")
     site: _Site
     root_path: str
-    scope: Scope
-    receive: Receive
 
 
-_current: ContextVar[_Visit | None] = ContextVar("sluicegate", default=None)
-
-
-class _Refused(Exception):
-    """Carries a refusal out of the endpoint, past anything that might take it for a result."""
-
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
-
-
-class Gate(BaseGate[Starlette]):
+class Gate(AsgiGate[Starlette], RaisingGate[Starlette]):
     """Limits for a FastAPI or Starlette app's endpoints and routers, and for the app as a whole."""
 
-    _callables_run_late = False
     _dispatch_method = "dispatch"
 
     def _hook_into(self, app: Starlette) -> None:
@@ -60,8 +45,10 @@ class Gate(BaseGate[Starlette]):
             raise TypeError(f"this Gate needs a FastAPI or Starlette app, not {type(app).__name__}")
         if app.middleware_stack is not None:
             raise RuntimeError("a Gate cannot be attached to an app that has already started")
+        site = _Site(app)
         # Innermost, so that a refusal passes out through CORS and the rest.
-        app.user_middleware.append(Middleware(_entrance, site=_Site(app)))
+        app.user_middleware.append(Middleware(_entrance, site=site))
+        document_limits(app, site.plans_for_docs)
 
     def _app_name(self, app: Starlette) -> str:
         return str(getattr(app, "title", ""))
@@ -83,10 +70,11 @@ class Gate(BaseGate[Starlette]):
 
                 group.lifespan_context = checked_lifespan
 
-    _current_visit = _current.get
+    def _as_callable(self, option: Any) -> Any:
+        return Provided(option) if is_depends(option) else option
 
     def _current_method(self) -> str:
-        return _method(cast(_Visit, _current.get()).scope)
+        return method_of(cast(_Visit, self._current_visit()).scope)
 
     def _is_serving(self) -> bool:
         # A sync endpoint runs on one of AnyIO's threads, with no frame of the framework's.
@@ -95,64 +83,19 @@ class Gate(BaseGate[Starlette]):
 
     async def _enforce(self, visit: _Visit, stage: Stage) -> None:
         visit.receive = _body_is_gone
-        if not await self._admit(visit, stage):
-            raise _Refused(self)
+        await self._admit(visit, stage)
 
     def _enforce_sync(self, visit: _Visit, stage: Stage) -> None:
         anyio.from_thread.run(self._enforce, visit, stage)
 
-    async def _admit(self, visit: _Visit, stage: Stage) -> bool:
-        terms = stage.fixed or await self._terms(visit, stage)
-        return await self._hold(await _errands.call(visit.charge, visit.scope, terms))
+    def _request(self, scope: Scope, receive: Receive) -> HTTPConnection:
+        return Request(scope, receive) if scope["type"] == "http" else HTTPConnection(scope)
 
-    async def _terms(self, visit: _Visit, stage: Stage) -> list[Term]:
-        """Asks the app's callables, and leaves the body readable for the endpoint."""
-        receive, seen = visit.receive, deque[Message]()
-
-        async def record() -> Message:
-            seen.append(await receive())
-            return seen[-1]
-
-        async def replay() -> Message:
-            return seen.popleft() if seen else await receive()
-
-        request = _request(visit.scope, record)
-        try:
-            return await stage.terms(visit, request)
-        finally:
-            if seen:
-                visit.receive = replay
-                await cast(Request, request).close()
-
-    async def _hold(self, delay: float | None) -> bool:
-        if delay and self._storage.really_waits:
-            await anyio.sleep(delay)
-        return delay is not None
-
-    async def _refuse(self, visit: _Visit, send: Send) -> None:
-        scope = visit.scope
-        if scope["type"] == "websocket" and "websocket.http.response" not in (
-            scope.get("extensions") or ()
-        ):
-            return await send(
-                {"type": "websocket.close", "code": 1008, "reason": "Too Many Requests"}
-            )
-        response = await self._own_response(visit)
-        if response is None:
-            response = Response(visit.problem, 429, media_type="application/problem+json")
-        return await response(scope, visit.receive, send)
-
-    async def _own_response(self, visit: _Visit) -> ASGIApp | None:
-        """The app's word on a refusal, from `on_limit` or else from its 429 handler."""
-        request = _request(visit.scope, visit.receive)
-        if self._on_limit is not None:
-            response = await result_of(self._on_limit, request, visit.decision)
-            if response is not None and not callable(response):
-                raise TypeError(
-                    f"on_limit must return a Response or None, not {type(response).__name__}"
-                )
-            if response is not None:
-                return cast(ASGIApp, response)
+    async def _own_response(self, visit: Any) -> ASGIApp | None:
+        """From `on_limit`, or else from the app's 429 handler."""
+        if response := await super()._own_response(visit):
+            return response
+        request = self._request(visit.scope, visit.receive)
         for app in (visit.scope["app"], visit.site.app):
             if handler := app.exception_handlers.get(429):
                 headers = {"Retry-After": str(visit.retry_after)} if visit.retry_after else {}
@@ -187,19 +130,32 @@ class _Site(Planner):
         placements = self.routes.placements.get(route_id)
         if placements is None:
             return NO_PLAN
-        placement, method = RouteMap.choose(placements, scope, root_path), _method(scope)
+        placement, method = RouteMap.choose(placements, scope, root_path), method_of(scope)
         # Where the route and the method alone settle the plan, the guard finds it by itself.
         key = route_id if len(placements) == 1 and method != "OPTIONS" else placement
+        if scope["type"] == "websocket":
+            messages = self.plans.get((key, MESSAGE)) or self.plan(key, MESSAGE, placement.route)
+            scope["sluicegate"].message_plan = messages
         route = placement.route_for(scope.get("method", "GET"))
         return self.plans.get((key, method)) or self.plan(key, method, route)
+
+    def plans_for_docs(self) -> Iterator[tuple[str, str, Plan]]:
+        """For each operation of this app's own, its path, its method and its plan."""
+        self.map_routes()
+        for placement in itertools.chain(*self.routes.placements.values()):
+            route, operation = placement.route, placement.operation
+            for method in route.methods if operation and operation.path == route.path else ():
+                yield operation.path_format, method, self.plan(placement, method, route)
 
 
 def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
     """Middleware that opens each request's ticket, and adds its headers to the response."""
     site.map_routes()
+    document_limits(site.app, site.plans_for_docs)
 
     def enter(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if "sluicegate" in scope and site.app in scope["sluicegate"].site.routes.mounted_apps:
+        outer = scope.get("sluicegate")
+        if outer and isinstance(outer, _Visit) and site.app in outer.site.routes.mounted_apps:
             return app(scope, receive, send)
         for router, routes in site.routes.snapshot:
             if router.routes != routes:
@@ -216,42 +172,16 @@ def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
 def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
     """Runs a route's limits before its handler. Apps can share routes, so this knows no app."""
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        visit: _Visit | None = scope.get("sluicegate")
-        if visit is None:
-            return await handle(scope, receive, send)
+    def guarded(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        visit = scope.get("sluicegate")
+        if type(visit) is not _Visit:
+            return handle(scope, receive, send)
         plan = visit.site.plans.get((route_id, scope.get("method")))
-        plan = visit.plan = plan or visit.site.find_plan(route_id, scope, visit.root_path)
-        visit.scope, visit.receive = scope, receive
-        token = _current.set(visit)
-        try:
-            for stage in plan.early:
-                if stage.is_instant:
-                    delay = visit.charge(scope, stage.fixed)
-                    admitted = delay == 0 or await stage.gate._hold(delay)
-                else:
-                    admitted = await stage.gate._admit(visit, stage)
-                if not admitted:
-                    raise _Refused(stage.gate)
-            return await handle(scope, visit.receive, send)
-        except _Refused as refused:
-            return await refused.gate._refuse(visit, send)
-        finally:
-            _current.reset(token)
-            visit.plan = NO_PLAN  # A task that outlives the request is no part of it.
-            scope.pop("sluicegate", None)  # A cycle would wait for the collector.
+        visit.plan = plan or visit.site.find_plan(route_id, scope, visit.root_path)
+        return serve(visit, handle, scope, receive, send)
 
     return guarded
 
 
 async def _body_is_gone() -> Message:
     raise RuntimeError("only a limit on the endpoint itself, or on its router, can read the body")
-
-
-def _method(scope: Scope) -> str:
-    method: str = scope.get("method", "GET")
-    return PREFLIGHT if method == "OPTIONS" and is_preflight(Headers(scope=scope).get) else method
-
-
-def _request(scope: Scope, receive: Receive) -> HTTPConnection:
-    return Request(scope, receive) if scope["type"] == "http" else HTTPConnection(scope)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any, cast
@@ -12,17 +11,19 @@ from flask import Blueprint, Flask, Request
 from werkzeug.exceptions import TooManyRequests
 
 from sluicegate._gate import marks
-from sluicegate._gate.base import BaseGate
-from sluicegate._gate.limit import PREFLIGHT, is_preflight
-from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage, Visit
+from sluicegate._gate.limit import PREFLIGHT, is_preflight, without_waiting
+from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage
 from sluicegate._gate.process import is_called_from
+from sluicegate._gate.views import RaisingGate
+from sluicegate._gate.visit import Visit
+from sluicegate._gate.wsgi import closing
 
 __all__ = ["Gate"]
 
 _current_request: Callable[[], Request] = cast(Any, flask.request)._get_current_object
 
 
-class Gate(BaseGate[Flask]):
+class Gate(RaisingGate[Flask]):
     """Limits for a Flask app's views and blueprints, and for the app as a whole."""
 
     _callables_run_late = True
@@ -74,17 +75,8 @@ class Gate(BaseGate[Flask]):
     def _enforce_sync(self, visit: Visit, stage: Stage) -> None:
         if stage.is_async:
             flask.current_app.ensure_sync(self._enforce)(visit, stage)
-            return
-        enforcing = self._enforce(visit, stage)
-        for _ in enforcing.__await__():
-            enforcing.throw(
-                TypeError("on Flask, a limit's callable that awaits must be `async def`")
-            )
-
-    def _hold(self, delay: float | None) -> bool:
-        if delay and self._storage.really_waits:
-            time.sleep(delay)
-        return delay is not None
+        else:
+            without_waiting(self._enforce(visit, stage))
 
     def _refusal(self, visit: Visit) -> Any:
         app, request = flask.current_app, _current_request()
@@ -109,7 +101,12 @@ def _wrap_methods(app: Flask) -> None:
     def with_headers(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         visit = environ["sluicegate"] = Visit(False, start_response)
         visit.plan = NO_PLAN
-        return wsgi_app(environ, visit.start_response)
+        try:
+            body = wsgi_app(environ, visit.start_response)
+        except BaseException:
+            visit.close()
+            raise
+        return closing(visit, body) if visit.is_open else body
 
     def before_hooks(*args: Any) -> Any:
         request = _current_request()

@@ -6,6 +6,7 @@
 
 mod bucket;
 mod log;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod weighted;
@@ -13,24 +14,31 @@ mod window;
 
 use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt};
-use crate::rule::{Kind, Rule};
+use crate::rule::{Kind, MAX_AMOUNT, Rule};
 
-pub use log::repack;
+pub use slots::LEASE;
 pub use window::bounds as window_bounds;
 
 /// The most words that an unused key's state takes.
-pub const MAX_FRESH_WORDS: usize = log::FRESH_WORDS;
+pub const MAX_FRESH_WORDS: usize = slots::FRESH_WORDS;
 /// A step changes only this many words at the start of a state, and words not yet in use.
-/// (Refunds and steps back also edit a log's entries, but never so that it undercounts.)
+/// (Entries are also edited, by refunds, steps back and slots. A cut there can miscount only
+/// those tokens, and only until they expire.)
 pub const HEAD_WORDS: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// Spends the tokens if they fit.
     Take,
     Peek,
     /// Gives back as many of the tokens as still count.
     Refund(Receipt),
+    /// Spends the tokens even if they do not fit.
+    Owe,
+    /// Takes concurrency slots in this holder's name, if they fit.
+    Hold(u64),
+    /// Extends this holder's lease on its slots.
+    Renew(u64),
 }
 
 pub struct Step {
@@ -76,7 +84,16 @@ pub fn fresh_words(rule: &Rule) -> usize {
     match rule.kind {
         Kind::SlidingLog | Kind::SlidingCounter => log::FRESH_WORDS,
         Kind::TokenBucket | Kind::LeakyBucket => 4,
+        Kind::Concurrent => slots::FRESH_WORDS,
         _ => 3,
+    }
+}
+
+/// The same state, with room to grow.
+pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
+    match rule.kind {
+        Kind::Concurrent => Some(slots::repack(state)),
+        _ => log::repack(rule, state, now),
     }
 }
 
@@ -103,6 +120,7 @@ pub fn step(
         Kind::WeightedCounter | Kind::FlooredCounter => {
             step_with::<weighted::Weighted>(rule, state, now, op, tokens, details)
         }
+        Kind::Concurrent => slots::step(rule, state, now, op, tokens),
     }
 }
 
@@ -130,6 +148,11 @@ fn step_with<'a, M: Meter<'a>>(
                 outcome.delay = meter.time_to_empty();
             }
             meter.take(tokens);
+            changed = true;
+        }
+        // Debts stop growing where stores that compute in doubles would lose count.
+        Op::Owe if tokens > 0 && meter.used() <= MAX_AMOUNT => {
+            meter.take(tokens.min(MAX_AMOUNT + 1));
             changed = true;
         }
         Op::Refund(receipt) if meter.used() > 0 => {

@@ -57,7 +57,9 @@ fn model(rule: &Rule, charges: &[(Micros, u64)], now: Micros) -> u64 {
             }
             level.div_ceil(wide(rule.refill.period)) as u64
         }
-        Kind::CalendarMonths | Kind::HitCounter => unreachable!("these have tests of their own"),
+        Kind::CalendarMonths | Kind::HitCounter | Kind::Concurrent => {
+            unreachable!("these have tests of their own")
+        }
     }
 }
 
@@ -264,4 +266,15 @@ fn no_stored_content_panics() {
         }
     }
     assert!(read > 100_000);
+}
+
+#[test]
+fn slots_last_while_their_holder_renews_them() {
+    let mut subject = Subject::new("5 concurrent", Kind::SlidingLog);
+    let taken: Vec<_> = (1..=6).map(|holder| subject.apply(0, Op::Hold(holder), 1)).collect();
+    assert_eq!(taken.iter().filter(|outcome| outcome.fits).count(), 5);
+    // A holder can free only its own.
+    assert_eq!(subject.apply(1, Op::Refund(taken[0].receipt), 3).remaining, 1);
+    subject.apply(LEASE - 1, Op::Renew(2), 0);
+    assert_eq!([LEASE - 1, LEASE, 2 * LEASE].map(|now| subject.peek(now, 1).remaining), [1, 4, 5]);
 }

@@ -70,6 +70,17 @@ impl Styles {
         }
     }
 
+    /// The fields that every response gets.
+    pub fn names(self) -> Vec<&'static str> {
+        let x = if self.x { Field::XLimit as usize..Field::Limit as usize } else { 0..0 };
+        let draft = match self.draft {
+            None => 0..0,
+            Some(Draft::Six) => Field::Limit as usize..Field::RateLimit as usize,
+            Some(_) => Field::Policy as usize..Field::RetryAfter as usize,
+        };
+        [&NAMES[x], &NAMES[draft]].concat()
+    }
+
     /// Whether the fields give each rule a name of its own.
     pub fn names_rules(self) -> bool {
         matches!(self.draft, Some(Draft::Eleven | Draft::Twelve))
@@ -99,19 +110,17 @@ impl Styles {
                 let (left, span) = if draft == Draft::Eleven { ("r", "t") } else { ("a", "w") };
                 let (mut policies, mut usage) = (String::new(), String::new());
                 for (layer, name) in layers.iter().zip(policy_names(layers)) {
-                    push_item(
-                        &mut policies,
-                        &name,
-                        [("q", layer.rule.limit), ("w", window(layer.rule, now))],
-                    );
+                    push_item(&mut policies, &name, ("q", layer.rule.limit));
+                    push_item(&mut usage, &name, (left, layer.outcome.remaining));
+                    if layer.rule.kind == Kind::Concurrent {
+                        policies.push_str(";qu=\"concurrent-requests\"");
+                        continue;
+                    }
+                    push_parameter(&mut policies, ("w", window(layer.rule, now)));
                     // No span may end after `Retry-After`.
                     let seconds = whole_seconds(layer.reset_after())
                         .min(top.retry_after().unwrap_or(u64::MAX));
-                    push_item(
-                        &mut usage,
-                        &name,
-                        [(left, layer.outcome.remaining), (span, seconds.max(1))],
-                    );
+                    push_parameter(&mut usage, (span, seconds.max(1)));
                 }
                 emit(Field::Policy, &policies);
                 emit(Field::RateLimit, &usage);
@@ -138,9 +147,12 @@ fn window(rule: &Rule, now: Micros) -> u64 {
 /// Draft 6 tells policies apart by their quota, so each quota is listed once.
 fn unnamed_policies(layers: &[Layer], top: Layer, now: Micros) -> String {
     let mut policies = String::with_capacity(32);
-    for (nth, layer) in layers.iter().enumerate() {
+    let listed = || {
+        layers.iter().filter(|layer| layer.rule.kind != Kind::Concurrent || layer.rule == top.rule)
+    };
+    for (nth, layer) in listed().enumerate() {
         let limit = layer.rule.limit;
-        if layers[..nth].iter().all(|earlier| earlier.rule.limit != limit) {
+        if listed().take(nth).all(|earlier| earlier.rule.limit != limit) {
             let rule = if limit == top.rule.limit { top.rule } else { layer.rule };
             policies.push_str(if nth == 0 { "" } else { ", " });
             policies.push_str(itoa::Buffer::new().format(limit.min(MAX_INTEGER)));
@@ -180,14 +192,16 @@ pub fn policy_names(layers: &[Layer]) -> Vec<String> {
 }
 
 /// Appends to an RFC 9651 list.
-fn push_item(list: &mut String, name: &str, parameters: [(&str, u64); 2]) {
+fn push_item(list: &mut String, name: &str, parameter: (&str, u64)) {
     list.push_str(if list.is_empty() { "\"" } else { ", \"" });
     for c in name.chars() {
         list.extend(matches!(c, '"' | '\\').then_some('\\'));
         list.push(c);
     }
     list.push('"');
-    for (key, value) in parameters {
-        list.extend([";", key, "=", itoa::Buffer::new().format(value.min(MAX_INTEGER))]);
-    }
+    push_parameter(list, parameter);
+}
+
+fn push_parameter(list: &mut String, (key, value): (&str, u64)) {
+    list.extend([";", key, "=", itoa::Buffer::new().format(value.min(MAX_INTEGER))]);
 }

@@ -6,7 +6,7 @@ pub mod problem;
 
 use crate::clock::{Micros, NEVER, SECOND};
 use crate::decision::Outcome;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 
 /// What one rule of one limit said about a request.
 #[derive(Clone, Copy)]
@@ -20,6 +20,11 @@ pub struct Layer<'a> {
 }
 
 impl Layer<'_> {
+    /// As [`Outcome::slack`], but free slots say nothing about when to call next, so they come last.
+    pub fn slack(&self) -> impl Ord + use<> {
+        (self.outcome.fits && self.rule.kind == Kind::Concurrent, self.outcome.slack())
+    }
+
     /// Seconds for `Retry-After`, if waiting would help.
     pub fn retry_after(&self) -> Option<u64> {
         (!self.outcome.fits && self.outcome.retry_after != NEVER)
@@ -34,7 +39,7 @@ impl Layer<'_> {
 
 /// The layer that speaks for them all.
 pub fn decisive<'a>(layers: &[Layer<'a>]) -> Option<Layer<'a>> {
-    layers.iter().min_by_key(|layer| layer.outcome.slack()).copied()
+    layers.iter().min_by_key(|layer| layer.slack()).copied()
 }
 
 /// Rounds up, so that a client that waits this long has waited long enough.

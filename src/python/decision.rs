@@ -3,13 +3,14 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyString, PyTuple, PyType};
 
 use super::clock::to_seconds;
-use crate::clock::Micros;
+use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 
 /// Whether a request fits, and what is left. True when allowed.
 #[pyclass(frozen, eq, hash, module = "sluicegate")]
@@ -63,8 +64,27 @@ impl Decision {
 
     /// The rule that refused for longest, or else the one with least left.
     #[getter]
-    fn rule(&self) -> &str {
+    pub fn rule(&self) -> &str {
         &self.rules[self.nth].text
+    }
+
+    fn __reduce__<'py>(
+        this: &Bound<'py, Self>,
+    ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
+        let parts = (this.get().limit(), this.get().parts()).into_pyobject(this.py())?;
+        Ok((this.get_type().getattr("_unpickle")?, parts))
+    }
+
+    #[classmethod]
+    fn _unpickle(
+        _class: &Bound<'_, PyType>,
+        limit: u64,
+        parts: (bool, u64, Micros, Micros, String),
+    ) -> PyResult<Self> {
+        let (allowed, remaining, retry_after, reset_after, text) = parts;
+        let rule =
+            Rule::new(Kind::SlidingLog, limit, SECOND, text).map_err(PyValueError::new_err)?;
+        Ok(Decision { allowed, remaining, retry_after, reset_after, rules: [rule].into(), nth: 0 })
     }
 
     fn __bool__(&self) -> bool {

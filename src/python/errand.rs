@@ -15,7 +15,7 @@ use super::remote::run_io;
 use crate::key::Digest;
 use crate::rule::Rule;
 use crate::store::remote::Remote;
-use crate::store::{Action, Charge, Outcomes, Request, Store, StoreError};
+use crate::store::{Action, Charge, Order, Outcomes, Request, Store, StoreError};
 
 pyo3::create_exception!(sluicegate._native, WouldWait, PyBaseException);
 
@@ -26,7 +26,7 @@ struct Parcel {
     remote: Arc<Remote>,
     store: Store,
     action: Action<'static>,
-    refunded: Outcomes,
+    orders: Vec<Order>,
     charges: Vec<(Vec<Rule>, Digest, u64)>,
 }
 
@@ -77,11 +77,12 @@ impl Errand {
 
     /// Leaves the request to be run, and returns the error that unwinds to `attempt`.
     pub fn leave(&mut self, remote: &Arc<Remote>, (store, action, charges): Request) -> PyErr {
-        let (action, refunded) = match action {
+        let (action, orders) = match action {
             Action::Take => (Action::Take, &[][..]),
             Action::Peek => (Action::Peek, &[][..]),
             Action::Reset => (Action::Reset, &[][..]),
-            Action::Refund(taken) => (Action::Refund(&[]), taken),
+            Action::Hold(holder) => (Action::Hold(holder), &[][..]),
+            Action::Each(orders) => (Action::Each(&[]), orders),
         };
         let charges = charges
             .iter()
@@ -91,7 +92,7 @@ impl Errand {
             remote: remote.clone(),
             store: store.clone(),
             action,
-            refunded: refunded.into(),
+            orders: orders.into(),
             charges,
         });
         WouldWait::new_err(())
@@ -124,7 +125,7 @@ pub fn run_errands(py: Python<'_>, errands: Vec<Bound<'_, Errand>>) -> PyResult<
 impl Parcel {
     fn action(&self) -> Action<'_> {
         match self.action {
-            Action::Refund(_) => Action::Refund(&self.refunded),
+            Action::Each(_) => Action::Each(&self.orders),
             action => action,
         }
     }

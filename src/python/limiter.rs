@@ -10,8 +10,11 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::args::{self, Tokens, wrong_type};
 use super::decision::Decision;
 use super::key;
+use super::reservation::Reservation;
 use super::store::{Options, PyStore};
+use crate::claim::Claim;
 use crate::key::{Digest, Key};
+use crate::rate;
 use crate::rule::Rule;
 use crate::store::{Action, Charge, Outcomes, Report};
 
@@ -25,6 +28,7 @@ pub struct Limiter {
     digest: Digest,
     no_key: Digest,
     keep_gil: bool,
+    has_slots: bool,
     aio: OnceLock<Py<PyAny>>,
 }
 
@@ -45,12 +49,32 @@ impl Limiter {
             store.store.limit_digest(&Key::text(options.name.unwrap_or_default().into_bytes()));
         Ok(Limiter {
             store,
+            has_slots: rate::has_slots(&rules),
             rules: rules.into(),
             digest,
             no_key: digest.of(&Key::ABSENT),
             keep_gil: options.keep_gil,
             aio: OnceLock::new(),
         })
+    }
+
+    #[inline(always)]
+    fn digest_of(&self, key: AnyKey) -> PyResult<Digest> {
+        key.map_or(
+            Ok(self.no_key),
+            #[inline(always)]
+            |key| key::digest(self.digest, key),
+        )
+    }
+
+    #[inline(always)]
+    fn check_slots(&self, action: Action) -> PyResult<()> {
+        match self.has_slots && matches!(action, Action::Take) {
+            true => Err(PyValueError::new_err(
+                "a concurrency rule needs `with limiter.reserve():`, so that its slot is freed again",
+            )),
+            false => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -62,10 +86,8 @@ impl Limiter {
         key: AnyKey,
         report: &mut impl Report,
     ) -> PyResult<bool> {
-        let key = match key {
-            Some(key) => key::digest(self.digest, key)?,
-            None => self.no_key,
-        };
+        self.check_slots(action)?;
+        let key = self.digest_of(key)?;
         self.store.apply(
             py,
             self.keep_gil,
@@ -147,6 +169,7 @@ impl Limiter {
         tokens: Tokens,
     ) -> PyResult<Bound<'py, PyList>> {
         let py = keys.py();
+        self.check_slots(Action::Take)?;
         let mut digests = Vec::new();
         if let Ok(keys) = keys.cast_exact::<PyList>() {
             digests.reserve(keys.len());
@@ -180,6 +203,26 @@ impl Limiter {
         self.decision(py, Action::Peek, tokens.or_one(), key)
     }
 
+    /// Takes the tokens, and any concurrency slot, or raises `RateLimitExceeded`.
+    #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Some(0.0)), text_signature = "($self, tokens=1, key=None, timeout=0)")]
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Option<f64>,
+    ) -> PyResult<Reservation> {
+        if timeout != Some(0.0) {
+            return Err(PyValueError::new_err("timeout must be 0: a reservation does not wait"));
+        }
+        Reservation::take(
+            py,
+            &self.store,
+            &self.rules,
+            Claim::new(self.digest_of(key)?, tokens.or_one()),
+        )
+    }
+
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
@@ -202,7 +245,7 @@ impl Limiter {
     }
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
-        Ok(format!("<{} {}>", this.get_type().name()?, crate::rate::text(&this.get().rules)))
+        Ok(format!("<{} {}>", this.get_type().name()?, rate::text(&this.get().rules)))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

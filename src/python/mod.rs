@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod args;
+mod budget;
 mod clock;
 mod compat;
 mod decision;
@@ -10,6 +11,7 @@ mod key;
 mod limiter;
 mod remote;
 mod request;
+mod reservation;
 mod response;
 mod store;
 mod ticket;
@@ -24,13 +26,15 @@ mod _native {
             FixedWindow, LeakyBucket, RedisTokenBucket, SlidingWindowCounter, SlidingWindowLog,
             TokenBucket,
         },
+        budget::{Budget, Rate, check_cost},
         clock::ManualClock,
         decision::Decision,
         errand::{Errand, run_errands},
         limiter::Limiter,
         request::{HttpOptions, KeySource},
+        reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},
-        ticket::{Budget, Rate, Ticket, check_cost},
+        ticket::Ticket,
     };
 
     #[pymodule_init]

@@ -30,6 +30,12 @@ pub struct HttpOptions {
 
 #[pymethods]
 impl HttpOptions {
+    /// The fields that every response gets.
+    #[getter]
+    fn field_names(&self) -> Vec<&'static str> {
+        self.styles.names()
+    }
+
     #[new]
     fn new(
         trusted_proxies: Option<&Bound<'_, PyAny>>,
@@ -240,10 +246,12 @@ impl KeySource {
     /// This key's value, for use inside a key function: "" if the request has none.
     fn __call__<'py>(&self, request: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = request.py();
-        let (raw, asgi) = match request.getattr_opt(intern!(py, "environ"))? {
-            Some(environ) => (environ, false),
-            None => (request.getattr(intern!(py, "scope"))?, true),
-        };
+        // Each framework has its own name for the mapping behind a request.
+        let mut behind = ["META", "environ", "scope"]
+            .into_iter()
+            .filter_map(|name| request.getattr_opt(name).ok()?);
+        let raw = behind.next().unwrap_or_else(|| request.clone());
+        let asgi = !raw.contains(intern!(py, "REQUEST_METHOD"))?;
         let request = Request { raw: raw.cast()?, asgi };
         let client = match self.0 {
             Source::Everyone => return Ok(PyTuple::empty(py).into_any()),

@@ -1,107 +1,36 @@
 //! The native half of a gate: what one request has been charged, and what to tell its client.
 
-use std::sync::Arc;
-
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
-use super::args::{self, whole};
+use super::args::whole;
+use super::budget::{Budget, Rate};
 use super::clock::to_seconds;
 use super::decision::Decision;
 use super::errand::WouldWait;
-use super::key::key;
-use super::request::{HttpOptions, Request};
+use super::request::Request;
+use super::reservation::{send_orders, settle};
 use super::response::Fields;
 use super::store::PyStore;
+use crate::claim::Claim;
 use crate::http::{self, Layer, problem};
-use crate::key::Digest;
 use crate::rate;
-use crate::rule::{Kind, Rule};
-use crate::store::{Action, Charge, Outcomes};
-
-/// A parsed rate. Two are equal when they decide alike.
-#[pyclass(frozen, eq, module = "sluicegate._native")]
-pub struct Rate(Arc<[Rule]>);
-
-impl PartialEq for Rate {
-    fn eq(&self, other: &Rate) -> bool {
-        self.0.len() == other.0.len() && self.0.iter().all(|rule| other.0.contains(rule))
-    }
-}
-
-#[pymethods]
-impl Rate {
-    #[new]
-    #[pyo3(signature = (rate, algorithm=None))]
-    fn new(rate: &Bound<'_, PyAny>, algorithm: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Rate(args::rules(rate, algorithm)?.into()))
-    }
-
-    fn __str__(&self) -> String {
-        rate::text(&self.0)
-    }
-
-    /// Whether it has a monthly or yearly quota.
-    #[getter]
-    fn outlasts_deploys(&self) -> bool {
-        self.0.iter().any(|rule| rule.kind == Kind::CalendarMonths)
-    }
-}
-
-/// Raises what `Ticket.charge` would, for a cost that is known in advance.
-#[pyfunction]
-pub fn check_cost(cost: &Bound<'_, PyAny>) -> PyResult<()> {
-    whole("cost", cost).map(drop)
-}
-
-/// One limit's place in a store.
-#[pyclass(frozen, module = "sluicegate._native")]
-pub struct Budget {
-    store: Py<PyStore>,
-    options: Py<HttpOptions>,
-    digest: Digest,
-    name: Option<String>,
-}
-
-#[pymethods]
-impl Budget {
-    /// Usage belongs to `identity`, which is any key. Clients see `name`.
-    #[new]
-    fn new(
-        store: Py<PyStore>,
-        options: Py<HttpOptions>,
-        identity: &Bound<'_, PyAny>,
-        name: Option<String>,
-    ) -> PyResult<Self> {
-        let digest = store.get().store.limit_digest(&key(identity, 0)?);
-        Ok(Budget { store, options, digest, name })
-    }
-
-    #[getter]
-    fn is_remote(&self) -> bool {
-        self.store.get().is_remote()
-    }
-
-    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.store)
-    }
-}
+use crate::rule::Rule;
+use crate::store::{Action, Charge, Outcomes, leases};
 
 /// What a request asks of one limit, and what the limit's rules said.
 struct Spend {
     budget: Py<Budget>,
     rate: Py<Rate>,
-    key: Digest,
-    tokens: u64,
-    outcomes: Outcomes,
+    claim: Claim,
 }
 
 impl Spend {
     fn charge(&self) -> Charge<'_> {
-        Charge { rules: &self.rate.get().0, key: self.key, tokens: self.tokens }
+        self.claim.charge(&self.rate.get().0)
     }
 
     fn store(&self) -> &PyStore {
@@ -110,7 +39,7 @@ impl Spend {
 
     fn layers(&self) -> impl Iterator<Item = Layer<'_>> {
         let (name, rules) = (self.budget.get().name.as_deref(), &self.rate.get().0);
-        rules.iter().zip(&self.outcomes).map(move |(rule, outcome)| Layer {
+        rules.iter().zip(&self.claim.outcomes).map(move |(rule, outcome)| Layer {
             name,
             has_siblings: rules.len() > 1,
             rule,
@@ -129,6 +58,15 @@ pub struct Ticket {
     /// Those from here on have not been charged.
     charged: usize,
     progress: Progress,
+    /// Whether `book` has work to do when the response ends.
+    #[pyo3(get)]
+    is_open: bool,
+    /// The response's status code, once it has started.
+    #[pyo3(get, set)]
+    status: Option<u16>,
+    /// The headers that a WSGI app gave, kept while the ticket is open.
+    #[pyo3(get)]
+    headers: Option<Py<PyAny>>,
 }
 
 /// How far `charge` had got when it had to wait for the store, so that it can carry on.
@@ -156,12 +94,12 @@ impl Ticket {
             let twins = self
                 .spends
                 .iter()
-                .filter(|spend| spend.key == key && spend.rate.get() == rate.get());
-            let paid = twins.map(|spend| spend.tokens).reduce(u64::saturating_add);
+                .filter(|spend| spend.claim.key == key && spend.rate.get() == rate.get());
+            let paid = twins.map(|spend| spend.claim.tokens).reduce(u64::saturating_add);
             let cost = whole("cost", &cost)?;
             if paid.is_none_or(|paid| paid < cost) {
                 let tokens = cost - paid.unwrap_or(0);
-                self.spends.push(Spend { budget, rate, key, tokens, outcomes: Outcomes::new() });
+                self.spends.push(Spend { budget, rate, claim: Claim::new(key, tokens) });
             }
             Ok(())
         })
@@ -172,17 +110,29 @@ impl Ticket {
         while self.charged < self.spends.len() {
             let pending = &mut self.spends[self.charged..];
             let repeats = |nth: &usize| {
-                pending[..*nth].iter().any(|earlier| earlier.key == pending[*nth].key)
+                pending[..*nth].iter().any(|earlier| earlier.claim.key == pending[*nth].claim.key)
             };
             let together = (1..pending.len()).find(repeats).unwrap_or(pending.len());
             let batch = &mut pending[..together];
             let mut outcomes = Outcomes::new();
             let charges: SmallVec<[Charge; 4]> = batch.iter().map(Spend::charge).collect();
-            let fits = batch[0].store().apply(py, true, Action::Take, &charges, &mut outcomes)?;
+            let has_slots = batch.iter().any(|spend| rate::has_slots(&spend.rate.get().0));
+            let action =
+                match has_slots || batch.iter().any(|spend| spend.budget.get().is_refundable()) {
+                    true => Action::Hold(leases::holder()),
+                    false => Action::Take,
+                };
+            let fits = batch[0].store().apply(py, true, action, &charges, &mut outcomes)?;
             drop(charges);
             let mut outcomes = outcomes.into_iter();
             for spend in batch {
-                spend.outcomes.extend(outcomes.by_ref().take(spend.rate.get().0.len()));
+                spend.claim.outcomes.extend(outcomes.by_ref().take(spend.rate.get().0.len()));
+                if fits && has_slots {
+                    spend
+                        .claim
+                        .hold_slots(&spend.budget.get().store.get().store, &spend.rate.get().0);
+                }
+                self.is_open |= fits && (has_slots || spend.budget.get().count_if.is_some());
             }
             if !fits {
                 self.spends.truncate(self.charged + together);
@@ -203,8 +153,8 @@ impl Ticket {
 
     /// The limit that speaks for the request. Its gate's header styles and clock are used.
     fn decisive(&self) -> Option<&Spend> {
-        let decided = self.spends.iter().filter(|spend| !spend.outcomes.is_empty());
-        decided.min_by_key(|spend| spend.outcomes.iter().map(|outcome| outcome.slack()).min())
+        let tightest = |spend: &&Spend| spend.layers().map(|layer| layer.slack()).min();
+        self.spends.iter().filter(|spend| !spend.claim.outcomes.is_empty()).min_by_key(tightest)
     }
 
     fn refusal(&self) -> PyResult<(&Spend, Layer<'_>)> {
@@ -232,7 +182,16 @@ impl Ticket {
 impl Ticket {
     #[new]
     fn new(asgi: bool, outlet: Option<Py<PyAny>>) -> Self {
-        Ticket { asgi, outlet, spends: Vec::new(), charged: 0, progress: Progress::Idle }
+        Ticket {
+            asgi,
+            outlet,
+            spends: Vec::new(),
+            charged: 0,
+            progress: Progress::Idle,
+            is_open: false,
+            status: None,
+            headers: None,
+        }
     }
 
     /// Charges `terms`, each `(budget, rate, key, cost)` and all on one store.
@@ -257,7 +216,7 @@ impl Ticket {
                 Progress::Charging(first) => match self.charge_pending(py) {
                     Ok(true) => {
                         let outcomes =
-                            self.spends[first..].iter().flat_map(|spend| &spend.outcomes);
+                            self.spends[first..].iter().flat_map(|spend| &spend.claim.outcomes);
                         return Ok(Some(to_seconds(
                             outcomes.map(|outcome| outcome.delay).max().unwrap_or(0),
                         )));
@@ -282,25 +241,72 @@ impl Ticket {
 
     /// Gives back all that this request has been charged.
     fn refund(&mut self, py: Python<'_>) -> PyResult<()> {
-        while let Some(last) = self.charged.checked_sub(1) {
-            let spend = &self.spends[last];
-            spend.store().apply(
-                py,
-                true,
-                Action::Refund(&spend.outcomes),
-                &[spend.charge()],
-                &mut Outcomes::new(),
-            )?;
-            self.spends.remove(last);
-            self.charged = last;
+        self.spends[..self.charged].iter_mut().for_each(|spend| _ = spend.claim.settle(0));
+        self.book(py, true)?;
+        self.spends.drain(..std::mem::take(&mut self.charged));
+        Ok(())
+    }
+
+    /// Notes the true cost of what `budget` was charged, for `book` to send.
+    fn settle(&mut self, budget: &Budget, actual: &Bound<'_, PyAny>) -> PyResult<()> {
+        let mut actual = whole("actual", actual)?;
+        budget.note_settlement();
+        for spend in self.spends[..self.charged]
+            .iter_mut()
+            .filter(|spend| spend.budget.get().digest == budget.digest)
+        {
+            // A budget that was met twice has the whole cost put on its first charge.
+            settle(&mut spend.claim, std::mem::take(&mut actual))?;
+            self.is_open = true;
         }
+        Ok(())
+    }
+
+    /// Notes a refund for each limit whose `count_if` rejects the status, unless it was settled.
+    fn judge(&mut self, py: Python<'_>) -> PyResult<()> {
+        for spend in &mut self.spends[..self.charged] {
+            if let Some(count_if) = &spend.budget.get().count_if
+                && !count_if.bind(py).call1((self.status.unwrap_or(500),))?.is_truthy()?
+            {
+                _ = spend.claim.settle(0);
+            }
+        }
+        Ok(())
+    }
+
+    /// This request's header fields, for a framework that has no WSGI or ASGI around it.
+    fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        Ok(self.with_fields(py, None)?.unwrap_or_else(|| PyList::empty(py)))
+    }
+
+    /// Sends the settlements that have been noted, and if `leaving` frees the slots too.
+    fn book(&mut self, py: Python<'_>, leaving: bool) -> PyResult<()> {
+        let charged = &mut self.spends[..self.charged];
+        while let Some(first) = charged.iter().find(|spend| spend.claim.is_due(leaving)) {
+            // One call can take the claims on one store that have different keys.
+            let stood_in = |claim: &Claim| claim.outcomes.iter().any(|outcome| outcome.stood_in);
+            let (store, to_stand_in) =
+                (first.budget.get().store.clone_ref(py), stood_in(&first.claim));
+            let mut claims: Vec<(&mut Claim, &[Rule])> = Vec::new();
+            for Spend { budget, rate, claim } in charged.iter_mut() {
+                let belongs = budget.get().store.is(&store) && stood_in(claim) == to_stand_in;
+                if belongs
+                    && claim.is_due(leaving)
+                    && claims.iter().all(|(other, _)| other.key != claim.key)
+                {
+                    claims.push((claim, &rate.get().0));
+                }
+            }
+            send_orders(py, store.get(), &mut claims, leaving)?;
+        }
+        self.is_open &= !leaving;
         Ok(())
     }
 
     #[getter]
     fn decision(&self) -> PyResult<Decision> {
         let (spend, _) = self.refusal()?;
-        Ok(Decision::new(&spend.rate.get().0, &spend.outcomes))
+        Ok(Decision::new(&spend.rate.get().0, &spend.claim.outcomes))
     }
 
     /// The value of `Retry-After`, if waiting would help.
@@ -332,7 +338,11 @@ impl Ticket {
         exc_info: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let start_response = Ticket::outlet(this)?;
-        let all = this.try_borrow()?.with_fields(this.py(), Some(headers))?;
+        let mut ticket = this.try_borrow_mut()?;
+        ticket.status = status.extract::<&str>()?.get(..3).and_then(|code| code.parse().ok());
+        ticket.headers = ticket.is_open.then(|| headers.clone().unbind());
+        let all = ticket.with_fields(this.py(), Some(headers))?;
+        drop(ticket);
         let headers = all.as_ref().map_or(headers, Bound::as_any);
         match exc_info {
             Some(exc_info) => start_response.call1((status, headers, exc_info)),
@@ -341,29 +351,35 @@ impl Ticket {
     }
 
     /// Calls an ASGI server's `send`, with the fields added to the message that starts a response.
+    /// While the ticket is open, the body goes through the subclass's `send_body`.
     fn send<'py>(
         this: &Bound<'py, Self>,
         message: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, send) = (this.py(), Ticket::outlet(this)?);
-        if let Some(kind) = message.get_item(intern!(py, "type"))?
-            && let "http.response.start" | "websocket.accept" | "websocket.http.response.start" =
-                kind.cast::<PyString>()?.to_str()?
-        {
-            let name = intern!(py, "headers");
-            let headers = message.get_item(name)?.filter(|headers| !headers.is_none());
-            let all = this.try_borrow()?.with_fields(py, headers.as_ref())?;
-            if let Some(all) = all {
-                // The app may send the same message again, to another client.
-                let message = message.copy()?;
-                message.set_item(name, all)?;
-                return send.call1((message,));
+        let kind = message.get_item(intern!(py, "type"))?;
+        match kind.as_ref().map_or(Ok(""), |kind| kind.extract::<&str>())? {
+            "http.response.start" | "websocket.accept" | "websocket.http.response.start" => {}
+            "http.response.body" if this.try_borrow()?.is_open => {
+                return this.call_method1(intern!(py, "send_body"), (send, message));
             }
+            _ => return send.call1((message,)),
         }
+        let status = message.get_item(intern!(py, "status"))?;
+        this.try_borrow_mut()?.status = status.map_or(Ok(101), |status| status.extract()).ok();
+        let name = intern!(py, "headers");
+        let headers = message.get_item(name)?.filter(|headers| !headers.is_none());
+        let Some(all) = this.try_borrow()?.with_fields(py, headers.as_ref())? else {
+            return send.call1((message,));
+        };
+        // The app may send the same message again, to another client.
+        let message = message.copy()?;
+        message.set_item(name, all)?;
         send.call1((message,))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.headers)?;
         visit.call(&self.outlet)
     }
 

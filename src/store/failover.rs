@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Action, Backend, Charge, Outcomes, Store, StoreError};
+use super::{Action, Backend, Charge, Order, Outcomes, Store, StoreError, leases};
 use crate::clock::SECOND;
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
@@ -25,11 +25,14 @@ impl Store {
         action: Action,
         charges: &[Charge],
     ) -> Result<Outcomes, StoreError> {
+        if matches!(action, Action::Hold(_) | Action::Each(_)) {
+            leases::change_holder();
+        }
         let rules = charges.iter().flat_map(|charge| charge.rules);
         let unknown = Outcome { stood_in: true, ..Outcome::default() };
         Ok(match (self.on_error, action) {
             // The charge is out of reach, and expires by itself.
-            (_, Action::Refund(_)) => Outcomes::new(),
+            (_, Action::Each(_)) => Outcomes::new(),
             (OnError::Raise, _) => return Err(error),
             (OnError::Allow, _) => {
                 rules.map(|rule| Outcome { fits: true, remaining: rule.limit, ..unknown }).collect()
@@ -48,6 +51,10 @@ impl Store {
         action: Action,
         charges: &[Charge],
     ) -> Result<Outcomes, StoreError> {
+        if !matches!(self.on_error, OnError::Local) {
+            // Whatever was allowed was never counted.
+            return Ok(Outcomes::new());
+        }
         let backend = match &self.backend {
             Backend::Memory(_) => self.backend.clone(),
             Backend::Shared(shared) => Backend::Memory(shared.stand_in.clone()),
@@ -61,11 +68,11 @@ impl Store {
             charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();
         let mut outcomes = Outcomes::new();
         match action {
-            // To the stand-in, these outcomes are its own.
-            Action::Refund(taken) => {
-                let taken: Outcomes =
-                    taken.iter().map(|outcome| Outcome { stood_in: false, ..*outcome }).collect();
-                store.apply(Action::Refund(&taken), &charges, &mut outcomes)?
+            // To the stand-in, these orders are its own.
+            Action::Each(orders) => {
+                let own: Vec<Order> =
+                    orders.iter().map(|order| Order { stood_in: false, ..*order }).collect();
+                store.apply(Action::Each(&own), &charges, &mut outcomes)?
             }
             _ => store.apply(action, &charges, &mut outcomes)?,
         };

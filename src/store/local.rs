@@ -6,10 +6,10 @@ use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
 use super::{Action, Charge, Report};
 use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
-use crate::clock::{Clock, Micros};
+use crate::clock::{Clock, Micros, NEVER};
 use crate::decision::Outcome;
 use crate::key::Digest;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 
 pub const MAX_SHARDS: usize = 64;
 /// A shard has room for the longest log twice over, as it must while that is repacked.
@@ -70,21 +70,20 @@ fn try_apply_layers<S: Shards, R: Report>(
 ) -> Result<bool, Busy> {
     let mut tables = Tables::try_lock(shards, charges.iter().map(|charge| charge.key))?;
     let mut visit = Visit::new(shards, clock);
-    let mut pass = |op_at: &dyn Fn(usize) -> Op| {
+    let mut pass = |action: Action| {
         report.clear();
         let layers =
             charges.iter().flat_map(|charge| charge.rules.iter().map(move |rule| (charge, rule)));
         layers.enumerate().fold(true, |all_fit, (nth, (charge, rule))| {
-            let outcome =
-                visit.step::<R>(tables.of(charge.key), rule, charge.key, op_at(nth), charge.tokens);
+            let (op, tokens) = action.op(nth, rule, charge.tokens);
+            let outcome = visit.step::<R>(tables.of(charge.key), rule, charge.key, op, tokens);
             report.push(outcome);
             all_fit && outcome.fits
         })
     };
     Ok(match action {
-        Action::Peek => pass(&|_| Op::Peek),
-        Action::Take => pass(&|_| Op::Peek) && pass(&|_| Op::Take),
-        Action::Refund(taken) => pass(&|nth| Op::Refund(taken[nth].receipt)),
+        Action::Peek | Action::Each(_) => pass(action),
+        Action::Take | Action::Hold(_) => pass(Action::Peek) && pass(action),
         Action::Reset => {
             charges.iter().for_each(|charge| tables.of(charge.key).forget(charge.key));
             true
@@ -174,9 +173,13 @@ impl<'a, S: Shards> Visit<'a, S> {
         op: Op,
         tokens: u64,
     ) -> Outcome {
-        let time = match rule.kind.is_calendar() {
-            true => *self.date.get_or_insert_with(|| self.clock.wall()),
-            false => self.now,
+        let time = match rule.kind {
+            Kind::Calendar | Kind::CalendarMonths => {
+                *self.date.get_or_insert_with(|| self.clock.wall())
+            }
+            // Leases are renewed in real time, whatever clock the limiter has.
+            Kind::Concurrent => self.shards.now(),
+            _ => self.now,
         };
         // A damaged shard is emptied, after which the step cannot fail.
         for _ in 0..2 {
@@ -254,7 +257,11 @@ impl<'a, S: Shards> Visit<'a, S> {
 
     #[inline(always)]
     fn worth(&self, rule: &Rule, step: &Step) -> Option<Worth> {
-        Some(Worth::new(self.now + step.keep_for?, rule.share_used(step.outcome.remaining)))
+        let expires = match (step.keep_for?, rule.kind, self.clock) {
+            (1.., Kind::Concurrent, Clock::Given(_)) => NEVER,
+            (keep_for, ..) => self.now + keep_for,
+        };
+        Some(Worth::new(expires, rule.share_used(step.outcome.remaining)))
     }
 
     #[inline(always)]

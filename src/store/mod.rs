@@ -1,6 +1,7 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 
 mod failover;
+pub mod leases;
 mod local;
 mod location;
 mod lock;
@@ -15,10 +16,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 pub use failover::OnError;
 pub use local::MIN_BYTES;
 use local::Shards;
@@ -44,9 +46,25 @@ pub struct Charge<'a> {
 pub enum Action<'a> {
     Take,
     Peek,
-    /// Undoes the `Take` that had these outcomes.
-    Refund(&'a [Outcome]),
+    /// A take that may be given back, with any concurrency slots in this holder's name.
+    Hold(u64),
+    /// An order for each rule of each charge, none of which can be refused.
+    Each(&'a [Order]),
     Reset,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Order {
+    pub op: Op,
+    pub tokens: u64,
+    /// It concerns tokens that a stand-in granted, and so goes there.
+    pub stood_in: bool,
+}
+
+impl Order {
+    pub fn refund(taken: &Outcome, tokens: u64) -> Order {
+        Order { op: Op::Refund(taken.receipt), tokens, stood_in: taken.stood_in }
+    }
 }
 
 /// Receives an outcome for each rule of each charge, in order. `()` asks for none, which is faster.
@@ -109,12 +127,45 @@ pub struct Store {
 pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
 
 impl Action<'_> {
-    fn refunds_a_stand_in(self) -> bool {
-        matches!(self, Action::Refund([Outcome { stood_in: true, .. }, ..]))
+    /// What this means for the `nth` rule of a call, whose charge is for `tokens`.
+    fn op(self, nth: usize, rule: &Rule, tokens: u64) -> (Op, u64) {
+        match self {
+            Action::Each(orders) => (orders[nth].op, orders[nth].tokens),
+            Action::Hold(holder) if rule.kind == Kind::Concurrent => {
+                (Op::Hold(holder), rule.cost(tokens))
+            }
+            Action::Take | Action::Hold(_) => (Op::Take, tokens),
+            Action::Peek | Action::Reset => (Op::Peek, rule.cost(tokens)),
+        }
+    }
+
+    fn takes(self) -> bool {
+        matches!(self, Action::Take | Action::Hold(_))
+    }
+
+    fn is_for_the_stand_in(self) -> bool {
+        matches!(self, Action::Each([Order { stood_in: true, .. }, ..]))
+    }
+}
+
+impl Backend {
+    fn address(&self) -> usize {
+        match self {
+            Backend::Memory(memory) => Arc::as_ptr(memory).addr(),
+            Backend::Shared(shared) => Arc::as_ptr(shared).addr(),
+            Backend::Remote(remote) => Arc::as_ptr(remote).addr(),
+        }
     }
 }
 
 impl Store {
+    pub fn remote(&self) -> Option<&Arc<Remote>> {
+        match &self.backend {
+            Backend::Remote(remote) => Some(remote),
+            _ => None,
+        }
+    }
+
     /// What the keys of the limit called `name` are digested with.
     pub fn limit_digest(&self, name: &Key) -> Digest {
         match &self.backend {
@@ -148,7 +199,7 @@ impl Store {
         report: &mut R,
     ) -> Option<bool> {
         match &self.backend {
-            Backend::Shared(shared) if !action.refunds_a_stand_in() => {
+            Backend::Shared(shared) if !action.is_for_the_stand_in() => {
                 let fits = local::try_apply(&**shared, &self.clock, action, charges, report);
                 shared.check_for_recovery();
                 fits.ok()
@@ -169,7 +220,7 @@ impl Store {
         report: &mut impl Report,
     ) -> Result<bool, StoreError> {
         let outcomes = match &self.backend {
-            _ if action.refunds_a_stand_in() => self.stand_in(action, charges),
+            _ if action.is_for_the_stand_in() => self.stand_in(action, charges),
             Backend::Memory(_) => return Ok(persist(|| self.try_apply(action, charges, report))),
             Backend::Shared(shared) => {
                 let mut vigil = Vigil::default();
@@ -196,12 +247,12 @@ impl Store {
         remote: &Arc<Remote>,
         requests: &[Request],
     ) -> Vec<Result<Outcomes, StoreError>> {
-        let sent = requests.iter().filter(|(_, action, _)| !action.refunds_a_stand_in());
+        let sent = requests.iter().filter(|(_, action, _)| !action.is_for_the_stand_in());
         let calls: Vec<Call> =
             sent.map(|(store, action, charges)| store.call(*action, charges)).collect();
         let mut answers = remote.apply(&calls).into_iter();
         let result = |&(store, action, charges): &Request| {
-            if action.refunds_a_stand_in() {
+            if action.is_for_the_stand_in() {
                 return Some(store.stand_in(action, charges));
             }
             Some(answers.next()?.or_else(|failure| match failure {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import uvloop
 from formats.make_samples import KEYS, RATES, START
-from support.web import Flask, admitted, send, view
+from support.web import FastAPI, Flask, admitted, send, view
 
 from sluicegate import Limiter, ManualClock
 from sluicegate.keys import everyone
@@ -181,3 +181,16 @@ def test_keys_of_format_1_open_whole(lasting):
             rate, algorithm=algorithm, store=server.url, name="x", clock=ManualClock(START + 3)
         )
         assert [limiter.peek(1, key).remaining for key in KEYS] == [7] * len(KEYS)
+
+
+@pytest.mark.parametrize("framework", [Flask, FastAPI])
+def test_a_tier_a_quota_a_slot_and_a_global_limit_take_few_round_trips(proxy, framework):
+    app = framework().app()
+    gate = framework.Gate(app, store=proxy.url)
+    gate.limit("20/minute", key=everyone)(app)
+    app.get("/")(gate.limit(lambda request: request.headers["tier"])(view()))
+    late = framework is Flask
+    for tier, trips in [("5/minute; 9/month", 1 + late), ("5/minute; 2 concurrent", 2 + late)]:
+        proxy.trips = 0
+        assert send(app, headers={"tier": tier}).status_code == 200
+        assert proxy.trips == trips

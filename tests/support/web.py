@@ -8,10 +8,11 @@ import httpx
 
 import sluicegate.fastapi
 import sluicegate.flask
+import sluicegate.wsgi
 
 
 def send(app, path="/", method="GET", address="203.0.113.1", **options):
-    if isinstance(app, flask.Flask):
+    if isinstance(app, (flask.Flask, sluicegate.wsgi.Gate)):
         transport = httpx.WSGITransport(app, remote_addr=address)
         with httpx.Client(transport=transport, base_url="http://test") as client:
             return client.request(method, path, **options)
@@ -67,6 +68,9 @@ class Flask:
     def response(self, text, status):
         return flask.Response(text, status)
 
+    def stream(self, parts):
+        return flask.Response(parts)
+
     def on_429(self, app, respond):
         app.register_error_handler(429, lambda error: respond(error.description))
 
@@ -76,6 +80,7 @@ class FastAPI:
     app = fastapi.FastAPI
     group = fastapi.APIRouter
     response = fastapi.Response
+    stream = fastapi.responses.StreamingResponse
 
     def include(self, parent, group, prefix):
         parent.include_router(group, prefix=prefix)

@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.endpoints import HTTPEndpoint
 from starlette.routing import Mount, Route
 from starlette.testclient import WebSocketDenialResponse
+from starlette.websockets import WebSocketDisconnect
 from support import web as frameworks
 from support.web import admitted, send, view
 
@@ -40,7 +41,7 @@ def signed_in(user: Annotated[str | None, fastapi.Header()] = None) -> None:
         raise HTTPException(401)
 
 
-def test_signatures_and_openapi_are_unchanged(app, gate):
+def test_signatures_and_parameters_are_unchanged(app, gate):
     async def create(item: Item, size: Annotated[int, Depends(page)]) -> dict[str, int]:
         """Makes an item."""
         return {item.name: size}
@@ -48,7 +49,8 @@ def test_signatures_and_openapi_are_unchanged(app, gate):
     plain = FastAPI()
     plain.post("/")(create)
     app.post("/")(gate.limit("1/minute")(create))
-    assert app.openapi() == plain.openapi()
+    limited, unlimited = (found.openapi()["paths"]["/"]["post"] for found in (app, plain))
+    assert limited | {"responses": None} == unlimited | {"responses": None}
     assert send(app, "/?size=3", "POST", json={"name": "a"}).json() == {"a": 3}
 
 
@@ -257,3 +259,127 @@ def test_the_apps_limit_covers_its_frontend(app, gate, tmp_path):
     gate.limit("2/minute")(app)
     assert send(app).text == "hello"
     assert admitted(app) == 1
+
+
+def test_openapi_has_each_routes_rate_headers_and_429(app, gate):
+    router = gate.limit("9/minute", name="group")(APIRouter())
+    router.get("/items/{id:path}")(gate.limit("2/second")(view()))
+    app.include_router(router, prefix="/v1")
+    app.get("/free")(view())
+    for paths in [app.openapi()["paths"], send(app, "/openapi.json").json()["paths"]]:
+        responses = paths["/v1/items/{id}"]["get"]["responses"]
+        assert responses["429"]["description"].endswith(
+            "Requests\n\nLimits: 9/minute (group), 2/second"
+        )
+        assert "429" not in paths["/free"]["get"]["responses"]
+    *_, refusal = (send(app, "/v1/items/1") for _ in range(3))
+    sent = {name for name in refusal.headers if not name.startswith("content-")}
+    assert {name.lower() for name in responses["429"]["headers"]} == sent
+    assert {name.lower() for name in responses["200"]["headers"]} == sent - {"retry-after"}
+    schema = responses["429"]["content"]["application/problem+json"]["schema"]
+    assert schema["properties"].keys() == refusal.json().keys()
+
+
+lookups = []
+
+
+def customer(key: Annotated[str, fastapi.Header()]) -> str:
+    lookups.append(key)
+    if key == "stranger":
+        raise HTTPException(401)
+    return key
+
+
+def tier(name: Annotated[str, Depends(customer)]) -> str | None:
+    return {"free": "2/minute", "pro": "4/minute"}.get(name)
+
+
+@pytest.mark.parametrize("where", ["under", "above", "router", "default"])
+def test_a_tier_from_depends_shares_the_requests_cache(app, clock, where):
+    gate = Gate(
+        app,
+        clock=clock,
+        key=Depends(customer),
+        default=Depends(tier) if where == "default" else None,
+    )
+    gate.limit("17/minute", key=header("none"))(app)
+    limit, router = gate.limit(Depends(tier)), APIRouter()
+
+    async def endpoint(name: Annotated[str, Depends(customer)]):
+        return name
+
+    router.get("/")(limit(endpoint) if where == "under" else endpoint)
+    if where in ("above", "router"):
+        limit(endpoint if where == "above" else router)
+    app.include_router(router, prefix="/v1")
+    lookups.clear()
+    counts = [admitted(app, "/v1/", headers={"key": key}) for key in ["free", "pro", "unlimited"]]
+    assert counts == [2, 4, 8] and len(lookups) == 24
+    # The early limit was refunded for each late refusal, and counts those that were turned away.
+    assert admitted(app, "/v1/", headers={"key": "stranger"}) == 17 - 14
+
+
+def test_depends_follows_overrides_and_documents_its_parameters(app, gate):
+    app.get("/")(gate.limit(Depends(tier), key=Depends(customer))(view()))
+    assert [found["name"] for found in app.openapi()["paths"]["/"]["get"]["parameters"]] == ["key"]
+    app.dependency_overrides[customer] = lambda: "pro"
+    assert admitted(app) == 4
+
+
+def test_depends_on_a_plain_route_is_an_error(app, gate):
+    app.add_route("/", gate.limit(Depends(tier))(lambda request: PlainTextResponse("ok")))
+    with pytest.raises(TypeError, match="cannot use Depends"):
+        send(app)
+
+
+def test_messages_on_an_open_socket_and_its_slot(app, gate):
+    @app.websocket("/")
+    @gate.limit("1 concurrent")
+    @gate.limit_messages("3/minute")
+    async def echo(socket: WebSocket):
+        await socket.accept()
+        async for text in socket.iter_text():
+            await socket.send_text(text)
+
+    client = TestClient(app)
+    with client.websocket_connect("/") as socket:
+        for text in "abc":
+            socket.send_text(text)
+            assert socket.receive_text() == text
+        with pytest.raises(WebSocketDenialResponse), client.websocket_connect("/"):
+            pass
+        socket.send_text("one too many")
+        with pytest.raises(WebSocketDisconnect) as closed:
+            socket.receive_text()
+    assert closed.value.code == 1008
+    with client.websocket_connect("/"):
+        pass
+
+
+def test_a_slot_is_freed_when_the_client_goes_away_or_the_task_is_cancelled(store):
+    app = FastAPI()
+    gate, streaming = Gate(app, store=store), []
+
+    async def endless():
+        streaming.append(True)
+        while True:
+            yield "part"
+            await asyncio.sleep(0.001)
+
+    app.get("/")(gate.limit("1 concurrent", name="slot")(lambda: StreamingResponse(endless())))
+    app.get("/probe")(gate.limit("1 concurrent", name="slot")(view()))
+
+    async def abandon(cancel):
+        scope = {"type": "http", "method": "GET", "path": "/", "query_string": b"", "headers": []}
+        inbox = asyncio.Queue()
+        streaming.clear()
+        task = asyncio.create_task(app(scope, inbox.get, lambda message: asyncio.sleep(0)))
+        while not streaming:
+            await asyncio.sleep(0.001)
+        assert await asyncio.to_thread(admitted, app, "/probe", address=None) == 0
+        task.cancel() if cancel else inbox.put_nowait({"type": "http.disconnect"})
+        await asyncio.wait([task])
+        assert await asyncio.to_thread(admitted, app, "/probe", address=None) == 8
+
+    asyncio.run(abandon(cancel=False))
+    asyncio.run(abandon(cancel=True))

@@ -129,3 +129,11 @@ def test_an_environ_that_is_used_again_is_charged_again(limited):
     for _ in range(2):
         app(environ, lambda status, headers: statuses.append(status[:3]))
     assert statuses == ["200", "429"]
+
+
+def test_a_slot_is_freed_when_the_server_abandons_a_stream(app, gate):
+    app.get("/")(gate.limit("1 concurrent")(lambda: (part for part in "abc")))
+    unread = app(app.test_request_context().request.environ, lambda status, headers: None)
+    assert admitted(app, address="") == 0
+    unread.close()
+    assert admitted(app, address="") == 8

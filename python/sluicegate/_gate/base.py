@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
-import types
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from sluicegate import keys
+from sluicegate import _errands, keys
 from sluicegate._gate import marks
-from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name, is_async
-from sluicegate._gate.plan import NO_PLAN, Account, Planner, Stage, Visit, check_same_rate
+from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name
+from sluicegate._gate.plan import NO_PLAN, Account, Planner, check_same_rate
 from sluicegate._gate.storage import Storage
+from sluicegate._gate.visit import RequestReservation
 from sluicegate._native import Decision, HttpOptions, Rate
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ App = TypeVar("App")
 class BaseGate(ABC, Generic[App]):
     _callables_run_late: ClassVar[bool]
     """Whether the app's callables may need the work of its hooks, such as `g.user`."""
-    _dispatch_method: ClassVar[str]
+    _dispatch_method: ClassVar[str] = ""
     """The method through which every request to a class-based view passes."""
 
     def __init__(
@@ -46,7 +46,7 @@ class BaseGate(ABC, Generic[App]):
     ) -> None:
         self._storage = Storage(store, check_name(name), clock, on_error)
         self._options = HttpOptions(trusted_proxies, headers)
-        self._key = keys.client_address if key is None else key
+        self._key = keys.client_address if key is None else self._as_callable(key)
         check_callable("key", self._key, "request")
         self._on_limit = on_limit
         if on_limit is not None:
@@ -90,15 +90,25 @@ class BaseGate(ABC, Generic[App]):
         algorithm: str | None = None,
         methods: Iterable[str] | None = None,
         skip: OfRequest | None = None,
+        count_if: Callable[[int], object] | None = None,
     ) -> Limit:
         """A limit, to put on a view, a class-based view, a blueprint, a router or the app.
 
-        `rate`, `key`, `cost` and `skip` may be callables that take the request.
+        `rate`, `key`, `cost` and `skip` may be callables that take the request. `count_if` takes
+        the response's status code, and the tokens are given back if it returns false.
         """
         if callable(rate) and self._is_group(rate):
             raise TypeError('give the rate first: gate.limit("100/minute")(target)')
         limit = Limit(
-            self, rate, self._key if key is None else key, cost, name, algorithm, methods, skip
+            self,
+            rate,
+            self._key if key is None else key,
+            cost,
+            name,
+            algorithm,
+            methods,
+            skip,
+            count_if,
         )
         if name is not None and isinstance(limit.rate, Rate):
             # A line that runs again is an app factory's, and may bring another app's rate.
@@ -125,74 +135,56 @@ class BaseGate(ABC, Generic[App]):
         Planner.forget_all()
         return target
 
+    def reservation(self, name: str | None = None) -> RequestReservation:
+        """What the request in progress reserved, so that its endpoint can settle the true cost.
+
+        That is under the limit called `name`, or else under the endpoint's own limit.
+        """
+        visit = self._current_visit()
+        if not self._enabled or (visit is None and not self._is_serving()):
+            return RequestReservation(None)
+        chosen = [
+            (limit, budget)
+            for limit, budget, is_own in (visit.plan if visit else NO_PLAN).budgets
+            if limit.gate is self and (limit.name == name if name else is_own)
+        ]
+        chosen = [(limit, budget) for limit, budget in chosen if limit.cost != 1] or chosen
+        if not chosen or (name is None and len(chosen) > 1):
+            wanted = f"no limit named {name!r}" if name else f"{len(chosen)} limits of its own"
+            raise LookupError(f"this request has {wanted}; name the one to settle")
+        return RequestReservation((visit, chosen[0][1]))
+
     def _apply(self, limit: Limit, target: Target) -> Target:
-        if self._is_group(target):
-            self._watch_group(target, limited=True)
-            self._mark(limit, [target])
-            return target
-        if isinstance(target, type) and hasattr(target, self._dispatch_method):
-            dispatch = getattr(target, self._dispatch_method)
-            setattr(target, self._dispatch_method, self._wrap(limit, dispatch))
+        self._watch_group(target, limited=True)
+        self._mark(limit, target)
+        return target
+
+    def _mark(self, limit: Limit, target: object) -> None:
+        # Some frameworks decorate a bound method anew for each request.
+        is_passing = inspect.ismethod(getattr(target, "func", target))
+        limits = marks.writable_marks_on(target).limits
+        if limit not in limits and not is_passing:
+            limits.append(limit)
             Planner.forget_all()
-            return target
-        if isinstance(target, type) or not callable(target):
-            raise TypeError(f"a limit goes on a view or a group of them, not on {target!r}")
-        self._mark(limit, marks.layers(target))
-        return cast(Target, self._wrap(limit, target))
 
-    def _mark(self, limit: Limit, targets: list[Any]) -> None:
-        for target in targets:
-            limits = marks.writable_marks_on(target).limits
-            if limit not in limits and not inspect.ismethod(target):
-                limits.append(limit)
-                Planner.forget_all()
+    def _as_callable(self, option: Any) -> Any:
+        """Lets a framework turn a marker of its own into a callable that takes the request."""
+        return option
 
-    def _wrap(self, limit: Limit, view: Callable[..., Any]) -> Callable[..., Any]:
-        """A wrapper that makes sure of its limit, wherever it is called from."""
-        where = (getattr(view, "__qualname__", ""), len(marks.enforced_by(view)))
-        current_visit, pending = self._current_visit, self._pending
-        enforce, enforce_sync = self._enforce, self._enforce_sync
+    def _hold(self, delay: float | None) -> bool:
+        """Waits for a request's turn at a leaky bucket. Returns whether it was admitted."""
+        if delay and self._storage.really_waits:
+            time.sleep(delay)
+        return delay is not None
 
-        async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            visit = current_visit()
-            if (visit is None or limit not in visit.plan.covered) and (
-                stage := pending(visit, limit, where)
-            ):
-                await enforce(visit, stage)
-            return await view(*args, **kwargs)
+    async def _hold_async(self, delay: float | None) -> bool:
+        if delay and self._storage.really_waits:
+            await _errands.sleep(delay)
+        return delay is not None
 
-        def limited(*args: Any, **kwargs: Any) -> Any:
-            visit = current_visit()
-            if (visit is None or limit not in visit.plan.covered) and (
-                stage := pending(visit, limit, where)
-            ):
-                enforce_sync(visit, stage)
-            return view(*args, **kwargs)
-
-        template = cast(types.FunctionType, limited_async if is_async(view) else limited)
-        # Some frameworks resolve the view's string annotations in the wrapper's globals.
-        scope = getattr(inspect.unwrap(view), "__globals__", {})
-        wrapper = types.FunctionType(template.__code__, scope, closure=template.__closure__)
-        functools.update_wrapper(wrapper, view)
-        marks.writable_marks_on(wrapper).enforces = limit
-        return wrapper
-
-    def _pending(self, visit: Visit | None, limit: Limit, where: tuple[str, int]) -> Stage | None:
-        """What is left for a limit's wrapper to do."""
-        if not self._enabled:
-            return None
-        plan = visit.plan if visit else NO_PLAN
-        if stage := plan.in_wrapper.get(limit):
-            return stage
-        if account := plan.accounts.get(self):
-            # No plan could see this wrapper: it may be on a helper that the view calls.
-            applies = limit.rate is not None and limit.covers(self._current_method())
-            return (
-                Stage([(limit, account.budget(limit, (*plan.place, *where)))]) if applies else None
-            )
-        if self._is_serving():
-            raise RuntimeError(not_attached(where[0] or "this view"))
-        return None
+    def _is_serving(self) -> bool:
+        """False if a view is being called as a plain function, outside any request."""
+        return True
 
     def _owns(self, limit: Limit) -> bool:
         limit.gate._check_attached()
@@ -227,20 +219,6 @@ class BaseGate(ABC, Generic[App]):
     @abstractmethod
     def _current_visit(self) -> Any:
         """The `Visit` of the request in progress, if a gate has seen it."""
-
-    @abstractmethod
-    def _current_method(self) -> str: ...
-
-    @abstractmethod
-    def _is_serving(self) -> bool:
-        """False if a view is being called as a plain function, outside any request."""
-
-    @abstractmethod
-    def _enforce(self, visit: Any, stage: Stage) -> Awaitable[None]:
-        """Charges the stage from inside a wrapper, and raises to refuse."""
-
-    @abstractmethod
-    def _enforce_sync(self, visit: Any, stage: Stage) -> None: ...
 
 
 def not_attached(what: str) -> str:

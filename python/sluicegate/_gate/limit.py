@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sluicegate import keys
 from sluicegate._native import Budget, KeySource, Rate, check_cost
@@ -15,13 +15,26 @@ if TYPE_CHECKING:
     from sluicegate._gate.base import BaseGate
 
 Target = TypeVar("Target")
+Result = TypeVar("Result")
 OfRequest = Callable[[Any], Any]
 Term = tuple[Budget, Rate, object, object]
 
 PREFLIGHT = "CORS preflight"
 """Stands in for the method of such a request."""
+MESSAGE = "WEBSOCKET-MESSAGE"
+"""Stands in for the method of a message on an open socket."""
 
 _parse_rate = lru_cache(maxsize=4096)(Rate)
+
+
+class Provided:
+    """Stands for a value that the framework works out, as FastAPI does for `Depends(...)`."""
+
+    def __init__(self, marker: object) -> None:
+        self.marker = marker
+
+    def __call__(self, request: Any) -> object:
+        return request.scope["sluicegate.provided"][self]
 
 
 class Limit:
@@ -37,7 +50,14 @@ class Limit:
         algorithm: str | None = None,
         methods: Iterable[str] | None = None,
         skip: OfRequest | None = None,
+        count_if: Callable[[int], object] | None = None,
     ) -> None:
+        rate, key, cost, skip = map(gate._as_callable, (rate, key, cost, skip))
+        if count_if is not None:
+            check_callable("count_if", count_if, "status_code")
+            if is_async(count_if):
+                raise TypeError("count_if must not be async: it takes only the status code")
+        self.count_if = count_if
         self.gate = gate
         self.name = check_name(name)
         self.key = key
@@ -63,6 +83,7 @@ class Limit:
         for option, function in callables.items():
             check_callable(option, function, "request")
         self.is_dynamic = bool(callables)
+        self.provided = [value for value in callables.values() if isinstance(value, Provided)]
         self.is_async = any(map(is_async, callables.values()))
 
     def __call__(self, target: Target) -> Target:
@@ -71,7 +92,7 @@ class Limit:
     def covers(self, method: str) -> bool:
         if method == PREFLIGHT:
             return self.methods is not None and "OPTIONS" in self.methods
-        return self.methods is None or method in self.methods
+        return method != MESSAGE if self.methods is None else method in self.methods
 
     async def term(self, budget: Budget, request: object) -> Term | None:
         """Asks the app's callables. It suspends only if one of them does."""
@@ -98,6 +119,16 @@ def is_preflight(header: Callable[[str], str | None]) -> bool:
 async def result_of(function: Callable[..., Any], *args: object) -> Any:
     result = function(*args)
     return await result if hasattr(result, "__await__") else result
+
+
+def without_waiting(work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine that has no need to suspend, so that sync code can share its logic."""
+    try:
+        work.send(None)
+    except StopIteration as finished:
+        return cast(Result, finished.value)
+    work.close()
+    raise TypeError("in sync code, a limit's callable that awaits must be `async def`")
 
 
 def is_async(function: object) -> bool:

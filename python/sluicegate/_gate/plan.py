@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from sluicegate._gate import marks
-from sluicegate._gate.limit import PREFLIGHT, Limit, Term
-from sluicegate._native import Budget, HttpOptions, Rate, Ticket
+from sluicegate._gate.limit import MESSAGE, PREFLIGHT, Limit, Provided, Term
+from sluicegate._native import Budget, Rate
 
 if TYPE_CHECKING:
     from sluicegate._gate.base import BaseGate
     from sluicegate._gate.storage import Space
+    from sluicegate._gate.visit import Visit
 
 # Clients can invent methods, so plans for others are not kept.
-_USUAL_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", PREFLIGHT}
+_USUAL_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY"}
+_USUAL_METHODS |= {PREFLIGHT, MESSAGE}
 
 Place = tuple[str | int, ...]
 
@@ -32,7 +34,11 @@ class Route:
     methods: Iterable[str] = ()
     view: object = None
     view_class: type | None = None
+    handlers: Mapping[str, str] = field(default_factory=dict)
+    """The class's method for an HTTP method, in lower case, where their names differ."""
     earlier_views: Iterable[object] = ()
+    provide: Callable[[list[Provided]], None] | None = None
+    """Arranges for the framework to work out these values, and then to run the late stages."""
     reaches_view: bool = False
     """False on a 404, a 405 or an OPTIONS that the framework answers: only groups count those."""
 
@@ -85,21 +91,11 @@ class Plan:
     """Each runs in its own wrapper, inside the decorators above it."""
     covered: set[Limit] = field(default_factory=set)
     """Limits whose wrappers have nothing left to do."""
+    budgets: list[tuple[Limit, Budget, bool]] = field(default_factory=list)
+    """Every limit, and whether it is the view's own."""
 
 
 NO_PLAN = Plan()
-
-
-class Visit(Ticket):
-    """A request's ticket, and its plan."""
-
-    __slots__ = ("plan",)
-    plan: Plan
-
-    @property
-    def options(self) -> HttpOptions:
-        """The innermost gate's, by which `client_address(request)` reads the address."""
-        return [*self.plan.accounts.values()][-1].gate._options
 
 
 class Account:
@@ -115,7 +111,7 @@ class Account:
         if name is not None and isinstance(rate, Rate):
             check_same_rate(name, rate, self._named_rates.setdefault(name, rate))
         store, identity = self._space.locate(place if name is None else name)
-        return Budget(store, self.gate._options, identity, name)
+        return Budget(store, self.gate._options, identity, name, limit.count_if)
 
 
 class Planner:
@@ -157,9 +153,17 @@ if hasattr(os, "register_at_fork"):
 def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None:
     early, late = [], []
     for limit, place, has_wrapper in _limits(account.gate, route, method):
-        if limit.rate is not None and limit.covers(method):
+        is_own = place[0] != "group" and limit is not account.gate._default
+        if limit.provided and route.provide is None:
+            if is_own:
+                raise TypeError(f"{route.path} is not a FastAPI route, so it cannot use Depends")
+        elif limit.rate is not None and limit.covers(method):
             member = limit, account.budget(limit, place)
-            if not (limit.is_dynamic and account.gate._callables_run_late):
+            plan.budgets.append((*member, is_own))
+            if limit.provided and route.provide:
+                route.provide(limit.provided)
+                late.append(member)
+            elif not (limit.is_dynamic and account.gate._callables_run_late):
                 early.append(member)
             elif not has_wrapper:
                 late.append(member)
@@ -177,6 +181,7 @@ def _limits(gate: BaseGate[Any], route: Route, method: str) -> Iterator[tuple[Li
     if cls := route.view_class:
         handler = "get" if method == "HEAD" and not hasattr(cls, "head") else method.lower()
         handler = "options" if method == PREFLIGHT else handler
+        handler = route.handlers.get(handler, handler)
         views.append((getattr(cls, gate._dispatch_method, None), (*route.place, "class")))
         views.append((getattr(cls, handler, None), ("method", route.path, handler)))
 

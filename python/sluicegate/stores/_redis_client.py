@@ -11,7 +11,7 @@ from typing import Any
 
 from sluicegate._native import StoreError
 
-_PROBE_EVERY = 0.1
+_REPEAT_EVERY = 0.1
 
 
 class RedisClient:
@@ -71,7 +71,7 @@ class RedisClient:
         exiting = threading.Event()
 
         def run() -> None:
-            while not task() and not exiting.wait(_PROBE_EVERY):
+            while not task() and not exiting.wait(_REPEAT_EVERY):
                 pass
             atexit.unregister(stop)
 
@@ -79,7 +79,7 @@ class RedisClient:
             exiting.set()
             thread.join()
 
-        thread = threading.Thread(target=run, name="sluicegate-probe", daemon=True)
+        thread = threading.Thread(target=run, name="sluicegate", daemon=True)
         atexit.register(stop)
         thread.start()
 

@@ -18,7 +18,7 @@ use crate::python::clock::to_seconds;
 use crate::python::key::key;
 use crate::python::store::PyStore;
 use crate::rule::{DAY, Kind, MAX_AMOUNT, Rule};
-use crate::store::{Action, Outcomes};
+use crate::store::{Action, Order, Outcomes};
 
 /// Python's name for a strategy.
 #[derive(Clone, Copy, Default)]
@@ -321,7 +321,14 @@ impl Counters {
         let (measure, mut found) = (&quota.measures[Method::Fixed as usize], Outcomes::new());
         ledger.take(py, store, measure, key, if subtract { 0 } else { amount }, &mut found)?;
         let found = match subtract {
-            true => outcome(py, store, Action::Refund(&found), &measure.rule, key, amount)?,
+            true => outcome(
+                py,
+                store,
+                Action::Each(&[Order::refund(&found[0], amount)]),
+                &measure.rule,
+                key,
+                amount,
+            )?,
             false => found.first().copied().unwrap_or_default(),
         };
         Ok(found.receipt.mark[0])

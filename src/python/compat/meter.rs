@@ -14,7 +14,7 @@ use crate::key::{Digest, Key};
 use crate::python::clock::to_seconds;
 use crate::python::key;
 use crate::rule::{Kind, Rule, whole_parts};
-use crate::store::Action;
+use crate::store::{Action, Order};
 
 type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -59,7 +59,7 @@ impl Meter {
         let (py, meter) = (ledger.py(), Meter::new(ledger, measure));
         let (store, _) = ledger.get().tick(py)?;
         let apply = |action| outcome(py, store, action, &meter.measure.rule, meter.no_key, 1);
-        apply(Action::Refund(&[apply(Action::Take)?]))?;
+        apply(Action::Each(&[Order::refund(&apply(Action::Take)?, 1)]))?;
         Ok(meter)
     }
 

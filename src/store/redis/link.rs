@@ -17,7 +17,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::url::{Address, Login, TlsFiles};
-use crate::store::remote::{Failure, Task};
+use crate::store::remote::{Failure, Task, repeat_on_a_thread};
 
 pub trait Stream: Read + Write + Send {
     /// Whether it is open, with nothing waiting to be read.
@@ -35,12 +35,7 @@ pub trait Connector: Send + Sync {
 
     /// As [`Server::repeat`](crate::store::remote::Server::repeat).
     fn repeat(&self, task: Task) -> io::Result<()> {
-        let until_done = move || {
-            while !task() {
-                std::thread::sleep(Duration::from_millis(100));
-            }
-        };
-        std::thread::Builder::new().name("sluicegate-probe".into()).spawn(until_done).map(drop)
+        repeat_on_a_thread(task)
     }
 }
 

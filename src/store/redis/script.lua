@@ -6,7 +6,8 @@
 
 local floor, min, max, fmod = math.floor, math.min, math.max, math.fmod
 local pack, unpack = struct.pack, struct.unpack
-local TAKE, REFUND, RESET, PROBE = 0, 2, 3, 4
+local RESET, PROBE = 1, 2
+local OWE, TAKE, HOLD, RENEW, REFUND = 1, 2, 3, 4, 5
 local EXACT, LONGEST, DAY = 2 ^ 53, 2 ^ 60, 86400e6
 
 local request = ARGV[1]
@@ -21,9 +22,12 @@ if action >= RESET then
   end
   return ''
 end
-if is_given == 0 then
+local function server_time()
   local time = redis.call('TIME')
-  now = time[1] * 1e6 + time[2]
+  return time[1] * 1e6 + time[2]
+end
+if is_given == 0 then
+  now = server_time()
 end
 
 -- The quotient and remainder of (a * b + c) / d, however large the product.
@@ -283,18 +287,45 @@ local function log(kind, span, state, key, field)
   end
 end
 
+-- Its `change` takes the operation, and its leases run on the server's clock.
+local function slots(state, holder)
+  local LEASE, time = 10e6, is_given == 0 and now or server_time()
+  local others, used, held, lease_end = {}, 0, 0, 0
+  for place = 9, #(state or ''), 24 do
+    local id, count, ends = unpack('<ddd', state, place)
+    if ends > time and id == holder then
+      used, held, lease_end = used + count, count, ends
+    elseif ends > time then
+      used, others[#others + 1] = used + count, pack('<ddd', id, count, min(ends, time + LEASE))
+    end
+  end
+  return used, function()
+    return 1e6
+  end, function(count, op)
+    count = op == REFUND and -min(count, held) or count
+    held, lease_end = held + count, op == REFUND and lease_end or time + LEASE
+    return used + count
+  end, function()
+    others[#others + 1] = held > 0 and pack('<ddd', holder, held, lease_end) or nil
+    return holder or 0, 0, 0, LEASE, pack('<d', now) .. table.concat(others)
+  end
+end
+
 -- Check everything before writing anything, since an error does not undo earlier writes.
 local layers, all_fit = {}, true
 while cursor <= #request do
-  local nth_key, kind, id, tokens, limit, span, rate, period, at, mark1, mark2, mark3
-  nth_key, kind, id, tokens, limit, span, rate, period, cursor = unpack('<HBc8ddddd', request, cursor)
-  if action == REFUND then
+  local nth_key, kind, op, id, tokens, limit, span, rate, period, at, mark1, mark2, mark3
+  nth_key, kind, op, id, tokens, limit, span, rate, period, cursor = unpack('<HBBc8ddddd', request, cursor)
+  if op >= HOLD then
     at, mark1, mark2, mark3, cursor = unpack('<dddd', request, cursor)
   end
   local key = KEYS[nth_key]
   local stored, used, time_to, change, finish = redis.call('HGET', key, id)
   if kind <= 2 then
     used, time_to, change, finish = log(kind, span, stored, key, id .. '+')
+  elseif kind == 11 then
+    used, time_to, change, finish = slots(stored, mark1)
+    at = op
   else
     local meter = (kind == 5 or kind == 6) and bucket or (kind == 3 or kind == 10) and weighted or window
     used, time_to, change, finish = meter(kind, span, stored, rate, period)
@@ -305,10 +336,11 @@ while cursor <= #request do
     local fits, delay = used <= room, 0
     local retry_after = fits and 0 or room < 0 and -1 or time_to(room)
     local changed = stored and now < unpack('<d', stored)
-    if action == TAKE and tokens > 0 and (all_fit or (kind == 9 and is_alone)) then
-      delay = (kind == 6 and used > 0) and time_to(0) or 0
-      used, changed = change(tokens), true
-    elseif action == REFUND and used > 0 then
+    local takes = (op == TAKE or op == HOLD) and (all_fit or (kind == 9 and is_alone))
+    if tokens > 0 and (takes or (op == OWE and used <= 1e15)) then
+      delay = (takes and kind == 6 and used > 0) and time_to(0) or 0
+      used, changed = change(tokens, at), true
+    elseif op >= RENEW and used > 0 then
       used, changed = change(tokens, at, mark1, mark2, mark3), true
     end
     local reset_after = used > 0 and time_to(0) or 0

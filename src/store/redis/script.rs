@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use crate::algorithm::Op;
 use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt};
 use crate::key::Digest;
@@ -12,7 +13,9 @@ use crate::store::{Action, Outcomes};
 pub const SOURCE: &str = include_str!("script.lua");
 /// Raise this with any change to what is stored, and migrate keys of the versions before.
 const FORMAT_VERSION: u32 = 1;
-const PROBE: u8 = 4;
+const APPLY: u8 = 0;
+const RESET: u8 = 1;
+const PROBE: u8 = 2;
 
 pub struct Invocation {
     pub slot: u16,
@@ -37,27 +40,36 @@ fn key_name(prefix: &str, key: Digest) -> String {
 
 impl Invocation {
     pub fn new(prefix: &str, call: &Call) -> Invocation {
-        let (action, mut taken) = match call.action {
-            Action::Take => (0, [].iter()),
-            Action::Peek => (1, [].iter()),
-            Action::Refund(taken) => (2, taken.iter()),
-            Action::Reset => (3, [].iter()),
-        };
+        let action = if matches!(call.action, Action::Reset) { RESET } else { APPLY };
         let mut request = header(action, call.given_time);
-        for (nth_key, charge) in (1u16..).zip(&call.charges) {
-            for rule in charge.rules {
-                request.extend(nth_key.to_le_bytes());
-                request.push(rule.kind as u8);
-                request.extend(rule.id.to_le_bytes());
-                let tokens = charge.tokens.min(MAX_AMOUNT + 1);
-                let numbers =
-                    [tokens, rule.limit, rule.span as u64, rule.refill.tokens, rule.refill.period];
-                request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
-                if let Some(Outcome { receipt, .. }) = taken.next() {
-                    request.extend((receipt.at as f64).to_le_bytes());
-                    request
-                        .extend(receipt.mark.iter().flat_map(|word| (*word as f64).to_le_bytes()));
-                }
+        let layers = (1u16..).zip(&call.charges).flat_map(|(nth_key, charge)| {
+            charge.rules.iter().map(move |rule| (nth_key, rule, charge.tokens))
+        });
+        for (nth, (nth_key, rule, tokens)) in layers.enumerate() {
+            let (op, tokens) = call.action.op(nth, rule, tokens);
+            let holding = |holder| Some(Receipt { at: 0, mark: [holder, 0, 0] });
+            let (op, receipt) = match op {
+                Op::Peek => (0, None),
+                Op::Owe => (1, None),
+                Op::Take => (2, None),
+                Op::Hold(holder) => (3, holding(holder)),
+                Op::Renew(holder) => (4, holding(holder)),
+                Op::Refund(receipt) => (5, Some(receipt)),
+            };
+            request.extend(nth_key.to_le_bytes());
+            request.extend([rule.kind as u8, op]);
+            request.extend(rule.id.to_le_bytes());
+            let numbers = [
+                tokens.min(MAX_AMOUNT + 1),
+                rule.limit,
+                rule.span as u64,
+                rule.refill.tokens,
+                rule.refill.period,
+            ];
+            request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
+            if let Some(Receipt { at, mark }) = receipt {
+                request.extend((at as f64).to_le_bytes());
+                request.extend(mark.iter().flat_map(|word| (*word as f64).to_le_bytes()));
             }
         }
         let keys = call.charges.iter().map(|charge| key_name(prefix, charge.key)).collect();

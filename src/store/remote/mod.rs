@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::lock::PerProcess;
 use super::notice::Notices;
-use super::{Action, Backend, Charge, Outcomes, StoreError, all_fit};
+use super::{Action, Backend, Charge, Order, Outcomes, StoreError, all_fit};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
 use breaker::Outages;
@@ -69,6 +69,16 @@ impl Call<'_> {
 
 pub type Task = Box<dyn Fn() -> bool + Send + Sync>;
 
+/// Runs `task` ten times a second, until it returns true.
+pub fn repeat_on_a_thread(task: Task) -> std::io::Result<()> {
+    let until_done = move || {
+        while !task() {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+    };
+    std::thread::Builder::new().name("sluicegate".into()).spawn(until_done).map(drop)
+}
+
 pub trait Server: Send + Sync {
     /// Applies each call at most once, all or nothing, in as few round trips as it can.
     fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>>;
@@ -79,7 +89,7 @@ pub trait Server: Send + Sync {
     fn same_shard(&self, one: Digest, other: Digest) -> bool;
     /// Whether it does its I/O through Python, which then releases the GIL by itself.
     fn needs_python(&self) -> bool;
-    /// Runs `task` in the background, ten times a second, until it returns true.
+    /// As [`repeat_on_a_thread`], on a thread that can reach the server.
     fn repeat(&self, task: Task) -> std::io::Result<()>;
 }
 
@@ -153,8 +163,8 @@ impl Remote {
             let mut layer = 0;
             for charge in &call.charges {
                 let action = match call.action {
-                    Action::Refund(taken) => {
-                        Action::Refund(&taken[layer..layer + charge.rules.len()])
+                    Action::Each(orders) => {
+                        Action::Each(&orders[layer..layer + charge.rules.len()])
                     }
                     action => action,
                 };
@@ -168,26 +178,26 @@ impl Remote {
         for call in calls {
             let own = first..first + call.charges.len();
             first = own.end;
-            let undo = matches!(call.action, Action::Take)
+            let undo = call.action.takes()
                 && !results[own.clone()].iter().all(|part| part.as_ref().is_ok_and(all_fit));
             let mut whole = Ok(Outcomes::new());
             for (part, result) in parts[own.clone()].iter().zip(&results[own]) {
-                let mut refunded = 0;
-                if let Some(taken) = result.as_ref().ok().filter(|taken| undo && all_fit(taken)) {
-                    refunds.push(part.with(Action::Refund(taken), part.charges[0]));
-                    refunded = part.charges[0].tokens;
+                let (charge, mut outcomes) = (part.charges[0], result.clone());
+                if let Some(taken) = outcomes.as_mut().ok().filter(|taken| undo && all_fit(taken)) {
+                    let orders = charge.rules.iter().zip(taken).map(|(rule, taken)| {
+                        taken.remaining += rule.cost(charge.tokens);
+                        Order::refund(taken, rule.cost(charge.tokens))
+                    });
+                    refunds.push((call, charge, orders.collect::<Vec<_>>()));
                 }
-                whole = whole.and_then(|mut whole: Outcomes| {
-                    for mut outcome in result.clone()? {
-                        outcome.remaining += refunded;
-                        whole.push(outcome);
-                    }
-                    Ok(whole)
-                });
+                whole = whole
+                    .and_then(|whole: Outcomes| Ok(whole.into_iter().chain(outcomes?).collect()));
             }
             merged.push(whole);
         }
-        self.apply_unless_down(&refunds);
+        let refunds =
+            refunds.iter().map(|(call, charge, orders)| call.with(Action::Each(orders), *charge));
+        self.apply_unless_down(&refunds.collect::<Vec<_>>());
         merged
     }
 }

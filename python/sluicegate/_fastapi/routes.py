@@ -1,7 +1,7 @@
 """Finding and hooking the routes of a Starlette or FastAPI app.
 
 Neither has a hook between choosing a route and reading the request, so each route's `handle` is
-shadowed. All that we know of their insides is in this file.
+shadowed. All that we know of their routing is in this file.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from re import Pattern
 from typing import Any
@@ -18,6 +18,7 @@ from starlette.applications import Starlette
 from starlette.routing import Host, Mount, Router, WebSocketRoute, compile_path
 from starlette.types import ASGIApp, Scope
 
+from sluicegate._fastapi.depends import provide
 from sluicegate._gate.plan import Route
 
 MakeHook = Callable[[int, ASGIApp], ASGIApp]
@@ -27,8 +28,10 @@ MakeHook = Callable[[int, ASGIApp], ASGIApp]
 class Placement:
     """One of the paths at which a route is served."""
 
-    def __init__(self, route: Route, template: str) -> None:
+    def __init__(self, route: Route, template: str, operation: Any) -> None:
         self.route = route
+        self.operation = operation
+        """FastAPI's account of it, with its `dependant`, if it is one of FastAPI's own."""
         self._template = template
 
     @cached_property
@@ -75,9 +78,8 @@ class RouteMap:
                 for within, context in zip(self._included(route), contexts, strict=True):
                     copy = context.starlette_route
                     path = context.path if copy is None else getattr(copy, "path", "")
-                    self._visit_route(
-                        copy or context.original_route, host, prefix + path, groups + within
-                    )
+                    served = copy or context.original_route
+                    self._visit_route(served, host, prefix + path, groups + within, copy or context)
             elif hasattr(route, "path") or not type(route).__module__.startswith("fastapi."):
                 within = _copied_from(route, router)
                 self._visit_route(route, host, prefix + getattr(route, "path", ""), groups + within)
@@ -104,7 +106,11 @@ class RouteMap:
                     inner, host, prefix + route.include_context.prefix, [*groups, inner]
                 )
 
-    def _visit_route(self, route: Any, host: str, path: str, groups: list[Any]) -> None:
+    def _visit_route(
+        self, route: Any, host: str, path: str, groups: list[Any], operation: Any = None
+    ) -> None:
+        operation = operation or route
+        operation = operation if getattr(operation, "dependant", None) else None
         view = getattr(route, "endpoint", None)
         if isinstance(route, (Mount, Host)):
             groups, host = [*groups, route], getattr(route, "host", host)
@@ -125,20 +131,27 @@ class RouteMap:
             view=view,
             view_class=view if isinstance(view, type) else None,
             earlier_views=_Earlier(self._views),
+            provide=operation and partial(provide, operation),
             reaches_view=True,
         )
         self._views.append(view)
-        return self._add(route, "handle", path, groups, found)
+        return self._add(route, "handle", path, groups, found, operation)
 
     def _add(
-        self, owner: Any, handler: str, template: str, groups: list[Any], route: Route
+        self,
+        owner: Any,
+        handler: str,
+        template: str,
+        groups: list[Any],
+        route: Route,
+        operation: Any = None,
     ) -> None:
         # A router has no name, so it goes by its depth and its first route.
         route.groups = [
             (self._labels.setdefault(id(group), f"{depth} {route.place}"), group)
             for depth, group in enumerate(groups)
         ]
-        self.placements.setdefault(id(owner), []).append(Placement(route, template))
+        self.placements.setdefault(id(owner), []).append(Placement(route, template, operation))
         self._hooked.append(owner)
         inner = getattr(owner, handler)
         hooked = getattr(inner, "hooked", None)

@@ -1,0 +1,1 @@
+"""What the FastAPI gate has to know of the insides of FastAPI and Starlette."""

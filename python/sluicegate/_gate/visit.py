@@ -1,0 +1,93 @@
+"""One request's way through its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from sluicegate import _errands
+from sluicegate._native import Budget, HttpOptions, Ticket
+
+if TYPE_CHECKING:
+    from sluicegate._gate.limit import Term
+    from sluicegate._gate.plan import Plan
+
+
+class Visit(Ticket):
+    """A request's ticket, and its plan."""
+
+    __slots__ = ("plan",)
+    plan: Plan
+
+    @property
+    def options(self) -> HttpOptions:
+        """The innermost gate's, by which `client_address(request)` reads the address."""
+        return [*self.plan.accounts.values()][-1].gate._options
+
+    def close(self) -> None:
+        """At the end of the response: applies `count_if`, and frees the request's slots."""
+        if self.is_open:
+            try:
+                self.judge()
+            finally:
+                self.book(True)
+
+    def book_settlement(self) -> None:
+        self.book(False)
+
+
+class RequestReservation:
+    """What a request reserved under one limit. It can be kept, and settled after streaming."""
+
+    def __init__(self, reserved: tuple[Visit, Budget] | None) -> None:
+        self._reserved = reserved
+
+    def settle(self, actual: float) -> None:
+        """Books the true cost: a debt if it is more than was reserved, and else a refund.
+
+        It never blocks an event loop, and so is not awaited.
+        """
+        if self._reserved is not None:
+            visit, budget = self._reserved
+            visit.settle(budget, actual)
+            visit.book_settlement()
+
+
+class AsyncVisit(Visit):
+    """The same, for a request on an event loop, which a remote store must not block."""
+
+    __slots__ = ("closes_later",)
+    closes_later: bool
+    """Set once the request has used a remote store: whether `close_async` is still to come."""
+
+    async def charge_async(self, request: Mapping[str, Any], terms: list[Term]) -> float | None:
+        if not (terms and terms[0][0].is_remote):
+            return self.charge(request, terms)
+        self.closes_later = True
+        return await _errands.call(self.charge, request, terms)
+
+    async def close_async(self) -> None:
+        if not hasattr(self, "closes_later"):
+            return self.close()
+        self.closes_later = False
+        if self.is_open:
+            try:
+                self.judge()
+            finally:
+                await _errands.finishing(_errands.call(self.book, True))
+        return None
+
+    def close(self) -> None:
+        if hasattr(self, "closes_later"):
+            self.closes_later = False
+        super().close()
+
+    def book_settlement(self) -> None:
+        if not hasattr(self, "closes_later"):
+            self.book(False)
+        elif self.closes_later:
+            pass  # It goes with the freeing of the slots, in one round trip.
+        elif _errands.running_loop():
+            _errands.in_background(_errands.call(self.book, False))
+        else:
+            self.book(False)

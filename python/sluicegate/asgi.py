@@ -1,0 +1,33 @@
+"""Rate limits by path, in front of any ASGI app."""
+
+from __future__ import annotations
+
+from sluicegate._gate.asgi import (
+    AsgiApp,
+    AsgiGate,
+    AsgiVisit,
+    Receive,
+    Scope,
+    Send,
+    method_of,
+    serve,
+)
+from sluicegate._gate.limit import MESSAGE
+from sluicegate._gate.paths import PathGate
+
+__all__ = ["Gate"]
+
+
+class Gate(PathGate[AsgiApp], AsgiGate[AsgiApp]):
+    """ASGI middleware. Its callables take the scope, and `on_limit` may return an ASGI app."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            return await self.app(scope, receive, send)
+        path, root = scope["path"], scope.get("root_path", "")
+        path = path.removeprefix(root) if path.startswith(root + "/") else path
+        visit = scope["sluicegate"] = AsgiVisit(True, send)
+        visit.plan = self._plan(path, method_of(scope))
+        if scope["type"] == "websocket":
+            visit.message_plan = self._plan(path, MESSAGE)
+        return await serve(visit, self.app, scope, receive, visit.send)

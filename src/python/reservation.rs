@@ -1,0 +1,114 @@
+//! `Reservation`.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
+
+use super::args::whole;
+use super::decision::Decision;
+use super::errand::WouldWait;
+use super::store::PyStore;
+use crate::claim::{Claim, Orders};
+use crate::rule::Rule;
+use crate::store::{Action, Outcomes, leases};
+
+pyo3::create_exception!(
+    sluicegate,
+    RateLimitExceeded,
+    PyException,
+    "A reservation did not fit. `decision` says why."
+);
+
+/// Tokens that were taken before their true cost is known, and the slots that go with them.
+#[pyclass(module = "sluicegate")]
+pub struct Reservation {
+    store: PyStore,
+    rules: Arc<[Rule]>,
+    claim: Claim,
+}
+
+impl Reservation {
+    pub fn take(
+        py: Python<'_>,
+        store: &PyStore,
+        rules: &Arc<[Rule]>,
+        mut claim: Claim,
+    ) -> PyResult<Self> {
+        let charges = [claim.charge(rules)];
+        if !store.apply(py, true, Action::Hold(leases::holder()), &charges, &mut claim.outcomes)? {
+            let decision = Decision::new(rules, &claim.outcomes);
+            let error =
+                RateLimitExceeded::new_err(format!("rate limit exceeded: {}", decision.rule()));
+            error.value(py).setattr("decision", decision)?;
+            return Err(error);
+        }
+        claim.hold_slots(&store.store, rules);
+        Ok(Reservation { store: store.clone_ref(py), rules: rules.clone(), claim })
+    }
+
+    fn send(&mut self, py: Python<'_>, leaving: bool) -> PyResult<()> {
+        send_orders(py, &self.store, &mut [(&mut self.claim, &self.rules)], leaving)
+    }
+}
+
+/// Tells the store what is due on `claims`, in one call.
+pub fn send_orders(
+    py: Python<'_>,
+    store: &PyStore,
+    claims: &mut [(&mut Claim, &[Rule])],
+    leaving: bool,
+) -> PyResult<()> {
+    let due = || claims.iter().filter(|(claim, _)| claim.is_due(leaving));
+    let orders: Orders = due().flat_map(|(claim, rules)| claim.orders(rules, leaving)).collect();
+    let charges: Vec<_> = due().map(|(claim, rules)| claim.charge(rules)).collect();
+    if charges.is_empty() {
+        return Ok(());
+    }
+    let result = store.apply(py, true, Action::Each(&orders), &charges, &mut Outcomes::new());
+    if !result.as_ref().is_err_and(|error| error.is_instance_of::<WouldWait>(py)) {
+        claims.iter_mut().for_each(|(claim, _)| claim.sent(leaving));
+    }
+    result.map(drop)
+}
+
+pub fn settle(claim: &mut Claim, actual: u64) -> PyResult<()> {
+    claim.settle(actual).map_err(|earlier| {
+        PyRuntimeError::new_err(format!("this reservation was already settled, at {earlier}"))
+    })
+}
+
+#[pymethods]
+impl Reservation {
+    /// Books the true cost: a debt if it is more than was reserved, and else a refund.
+    fn settle(&mut self, actual: &Bound<'_, PyAny>) -> PyResult<()> {
+        settle(&mut self.claim, whole("actual", actual)?)?;
+        self.send(actual.py(), false)
+    }
+
+    /// Frees the concurrency slots, as leaving a `with` block does.
+    fn release(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.send(py, true)
+    }
+
+    /// How things stood just after the tokens were taken.
+    #[getter]
+    fn decision(&self) -> Decision {
+        Decision::new(&self.rules, &self.claim.outcomes)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&mut self, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.release(_exception.py())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.store.traverse(visit)
+    }
+}
