@@ -54,7 +54,8 @@ def test(*arguments: str) -> None:
     old = VENV / OLD_FASTAPI
     if not old.exists():
         module("pip", "install", "-q", "--no-warn-conflicts", "--target", old, OLD_FASTAPI)
-    module("pytest", "-q", "tests/web", "-Wignore::DeprecationWarning", PYTHONPATH=str(old))
+    on_fastapi = ["tests/web", "tests/compat/test_compat_slowapi.py"]
+    module("pytest", "-q", *on_fastapi, "-Wignore::DeprecationWarning", PYTHONPATH=str(old))
     return module("pytest", "-q")
 
 

@@ -43,7 +43,7 @@ class Awaited:
         return lambda *args, **kwargs: self.loop.run_until_complete(method(*args, **kwargs))
 
 
-@pytest.fixture(params=["memory", "shared", "overridden", "async", "async overridden"])
+@pytest.fixture(params=["memory", "shared", "redis", "overridden", "async", "async overridden"])
 def ours(request, strategy, shared_url):
     if request.param.startswith("async"):
         loop = asyncio.new_event_loop()
@@ -51,6 +51,8 @@ def ours(request, strategy, shared_url):
         is_plain = request.param == "async"
         storage = storage_from_string("async+memory://") if is_plain else AsyncCounting()
         return Awaited(limits.aio.strategies.STRATEGIES[strategy](storage), loop)
+    if request.param == "redis":
+        return STRATEGIES[strategy](storage_from_string(request.getfixturevalue("redis_url")))
     make = {"memory": MemoryStorage, "overridden": Counting}.get(request.param)
     return STRATEGIES[strategy](make() if make else storage_from_string(shared_url))
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
 
 # The digit is the format version, so that workers of two releases never meet in one file.
-_STORE_NAME = "running-app-1.{}.{}.{}"
+_STORE_NAME = "running-app-1{}.{}.{}.{}"
 _ANY_STORE_NAME = "running-app-[0-9]*.[0-9]*.[0-9]*.[0-9]*"
 
 _apps_made: defaultdict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
@@ -60,13 +60,13 @@ class Storage:
     def really_waits(self) -> bool:
         return not isinstance(self.clock or test_clock, ManualClock)
 
-    def for_app(self, app_name: str) -> Space:
+    def for_app(self, app_name: str, file: str = "") -> Space:
         """Each call is for another app, which in a store of no lasting name starts fresh."""
         if not self.ends_with_the_app:
             return Space(self, self._open(), self._prefix)
         # Every worker makes the same apps in the same order, from the same files.
-        origin = (_calling_file(), app_name, *self._prefix)
-        store = _running_app_store(process.master(), self._on_error)
+        origin = (_calling_file(), file, app_name, *self._prefix)
+        store = _running_app_store(process.master(), file, self._on_error)
         return Space(self, store, (*origin, next(_apps_made[origin])))
 
     def _open(self) -> Store:
@@ -100,8 +100,8 @@ def _calling_file() -> str:
 
 
 @cache
-def _running_app_store(master: process.Process, on_error: _OnError) -> Store:
-    name = _STORE_NAME.format(*master)
+def _running_app_store(master: process.Process, file: str, on_error: _OnError) -> Store:
+    name = _STORE_NAME.format(file, *master)
     _remove_stores_of_ended_apps(but=name)
     try:
         store = Store(store=f"shared://{name}", on_error=on_error)

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use pyo3::types::PyString;
 
 use super::ledger::{Ledger, Measure, nanos, outcome};
 use super::snapshot::{self, Snapshot};
-use crate::clock::{Micros, SECOND};
+use crate::clock::{self, Micros, SECOND};
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
 use crate::python::args::{seconds, whole};
@@ -217,6 +217,8 @@ pub struct Counters {
     generation: AtomicU64,
     /// Where a shared store keeps the generation for every process.
     generations: (Arc<Measure>, Digest),
+    /// On a remote store the generation is asked for once a second, and next at this uptime.
+    next_look: AtomicI64,
     /// False once strategies have to go through the `Storage` object's methods.
     pub direct: AtomicBool,
 }
@@ -233,7 +235,9 @@ impl Counters {
         let mut text = TEXT.take();
         write(&mut text)?;
         let (store, reading) = ledger.tick(py)?;
-        if ledger.shared.is_some() {
+        if ledger.shared.is_some()
+            && (!store.is_remote() || clock::uptime() >= self.next_look.load(Relaxed))
+        {
             self.follow_generation(py, store, Action::Peek, 0)?;
         }
         let root = Digest(self.root.0, self.root.1 ^ self.generation.load(Relaxed) << 8);
@@ -251,7 +255,8 @@ impl Counters {
     }
 
     /// `store` must be on the clock of the counts, or it would sweep them away by another time.
-    /// Zero is no news: the record was never made, or a faked clock has swept it away.
+    /// There zero is no news, since a faked clock may have swept the record away. On a server it
+    /// means that the data is gone, and every process goes back to the first generation.
     #[inline(never)]
     fn follow_generation(
         &self,
@@ -261,10 +266,12 @@ impl Counters {
         step: u64,
     ) -> PyResult<()> {
         let (measure, key) = &self.generations;
-        let generation = outcome(py, store, action, &measure.rule, *key, step)?.receipt.mark[0];
-        if generation != 0 {
+        let found = outcome(py, store, action, &measure.rule, *key, step)?;
+        let generation = found.receipt.mark[0];
+        if !found.stood_in && (generation != 0 || store.is_remote()) {
             self.generation.store(generation, Relaxed);
         }
+        self.next_look.store(clock::uptime() + SECOND, Relaxed);
         Ok(())
     }
 }
@@ -285,6 +292,7 @@ impl Counters {
             root,
             generation: generation.into(),
             generations,
+            next_look: 0.into(),
             direct: true.into(),
         })
     }

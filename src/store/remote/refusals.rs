@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 
 use super::{Call, all_fit};
 use crate::clock::{Micros, NEVER, SECOND};
+use crate::decision::Outcome;
 use crate::key::Digest;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 use crate::store::{Action, Outcomes};
 
 const MAX_REMEMBERED: usize = 10_000;
@@ -66,7 +67,13 @@ impl Refusals {
                 if self.0.len() >= MAX_REMEMBERED {
                     self.0.clear();
                 }
-                let longest = outcomes.iter().map(|outcome| outcome.retry_after).max();
+                // A hit counter counts refusals too, which matters again once its window has closed.
+                let rules = call.charges.iter().flat_map(|charge| charge.rules);
+                let wait = |(rule, outcome): (&Rule, &Outcome)| match rule.kind {
+                    Kind::HitCounter => outcome.reset_after,
+                    _ => outcome.retry_after,
+                };
+                let longest = rules.zip(outcomes).map(wait).max();
                 let refusal = Refusal {
                     charges: call
                         .charges

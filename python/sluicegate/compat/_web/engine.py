@@ -15,8 +15,8 @@ from sluicegate.compat._native import Fields, Tally, tally
 
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
-from ..limits.storage import MemoryStorage, Storage, storage_from_string
-from ..limits.storage.memory import AppStorage
+from ..limits.storage import SCHEMES, MemoryStorage, Storage, storage_from_string
+from ..limits.storage.memory import AppStorage, BuiltIn
 from ..limits.strategies import STRATEGIES, RateLimiter
 from .declared import Check, Declared, Decorations, checks_of, plain
 
@@ -66,15 +66,22 @@ class Engine:
             raise ConfigurationError(
                 f"invalid rate limiting strategy {strategy!r}; use one of {', '.join(STRATEGIES)}"
             )
+        handles_failure = self._swallow_errors or self._in_memory_fallback_enabled
+        if (
+            uri
+            and not handles_failure
+            and issubclass(SCHEMES.get(uri.strip().partition(":")[0].lower(), object), BuiltIn)
+        ):
+            options = {"on_error": "local", **options}  # Where the original would answer 500.
         storage = storage_from_string(uri, **options) if uri else AppStorage(app_name, **options)
         self._limiter = STRATEGIES[strategy](storage)
         self._storage, self._storage_dead = storage, False
+        if self._in_memory_fallback_enabled:
+            self._fallback_limiter = type(self._limiter)(MemoryStorage())
 
     def _set_fallback(self, enabled: bool, limits: list[Declared]) -> None:
         self._in_memory_fallback = limits
         self._in_memory_fallback_enabled = enabled or bool(limits)
-        if self._in_memory_fallback_enabled:
-            self._fallback_limiter = type(self._limiter)(MemoryStorage())
 
     def _set_headers(self, enabled: bool, names: Sequence[str], retry_after: str | None) -> None:
         """`names` are for the limit, what remains, the reset and the retry, in that order."""

@@ -140,11 +140,11 @@ class Limiter(Engine):
         )
         options = {**(self._given["STORAGE_OPTIONS"] or {})}
         options = {**(app.config.get(ConfigVars.STORAGE_OPTIONS) or {}), **options}
-        self._open(app.name, setting("STORAGE_URI"), options, setting("STRATEGY") or "fixed-window")
         self._set_fallback(
             setting("IN_MEMORY_FALLBACK_ENABLED", False),
             declare_all(Limit, setting("IN_MEMORY_FALLBACK"), key),
         )
+        self._open(app.name, setting("STORAGE_URI"), options, setting("STRATEGY") or "fixed-window")
         self._decorations.version += 1
         self.initialized = True
         limiters = app.extensions.setdefault("limiter", set())

@@ -145,15 +145,15 @@ class Limiter(Engine):
             names,
             retry_after or setting(C.HEADER_RETRY_AFTER_VALUE),
         )
+        self._set_fallback(
+            in_memory_fallback_enabled or setting(C.IN_MEMORY_FALLBACK_ENABLED, False),
+            declared(in_memory_fallback, C.IN_MEMORY_FALLBACK),
+        )
         self._open(
             "slowapi",
             storage_uri or setting(C.STORAGE_URL),
             {**json.loads(setting(C.STORAGE_OPTIONS) or "{}"), **(storage_options or {})},
             strategy or setting(C.STRATEGY) or "fixed-window",
-        )
-        self._set_fallback(
-            in_memory_fallback_enabled or setting(C.IN_MEMORY_FALLBACK_ENABLED, False),
-            declared(in_memory_fallback, C.IN_MEMORY_FALLBACK),
         )
 
     def get_app_config(self, key: str, default_value: Any = None) -> Any:

@@ -12,6 +12,7 @@ from sluicegate._native import Store
 from sluicegate.compat._native import Ledger
 
 from ..errors import ConfigurationError
+from ._redis import redis_store
 from .base import AnyStorage
 
 Result = TypeVar("Result")
@@ -26,27 +27,34 @@ class Opened(NamedTuple):
 
 def open_uri(uri: str, options: dict[str, Any]) -> Opened:
     scheme = uri.partition(":")[0].lower()
-    if scheme not in ("memory", "shared"):
-        raise ConfigurationError(
-            f'{scheme}:// storage is not supported yet; use "memory://" or "shared://name"'
-        )
-    _check_local_options(f"{scheme}://", options, "max_memory")
-    max_memory = options.get("max_memory")
+    options = dict(options)
+    on_error = options.pop("on_error", "raise")
     try:
-        if scheme == "memory":
-            return Opened(Ledger(Store(max_memory=max_memory), _CLOCK, roster=True))
-        store = Store(store=uri, max_memory=max_memory, on_error="raise")
-    except ValueError as error:
+        if scheme.startswith(("redis", "valkey")):
+            store = Store(store=redis_store(uri, options), on_error=on_error)
+        elif scheme in ("memory", "shared"):
+            _check_local_options(f"{scheme}://", options, "max_memory")
+            store = Store(
+                store=uri if scheme == "shared" else None,
+                max_memory=options.get("max_memory"),
+                on_error=on_error,
+            )
+        else:
+            raise ValueError(f"{scheme}:// storage is not supported; use memory, shared or redis")
+    except (ValueError, TypeError, ImportError) as error:
         raise ConfigurationError(str(error)) from None
-    return Opened(Ledger(store, _CLOCK, name=("compat", "limits"), shared=True))
+    if scheme == "memory":
+        return Opened(Ledger(store, _CLOCK, roster=True))
+    return Opened(Ledger(store, _CLOCK, name=("compat", "limits"), shared=True), store.is_remote)
 
 
 def open_for_app(app_name: str, options: dict[str, Any]) -> Opened:
     """What a gate with no store would use: memory that the app's workers share."""
     _check_local_options("the default", options)
-    space = GateStorage(None, None, None, "local").for_app(f"limits of {app_name}")
+    # In a file of its own, since it follows faked time and gates do not.
+    space = GateStorage(None, None, None, "local").for_app(app_name, file="-drop-in")
     store, name = space.locate(("compat", "limits"))
-    return Opened(Ledger(store, _CLOCK, name=name, shared=True))
+    return Opened(Ledger(store, _CLOCK, name=name, shared=True), store.is_remote)
 
 
 def _check_local_options(storage: str, options: dict[str, Any], *known: str) -> None:
