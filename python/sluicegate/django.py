@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextvars import ContextVar
 from functools import partial
+from itertools import accumulate
 from typing import Any, cast
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction
@@ -25,9 +26,13 @@ __all__ = ["Gate"]
 
 
 class _Visit(AsyncVisit):
-    __slots__ = ("request",)
+    __slots__ = ("is_async", "request")
     request: Any
+    is_async: bool
+    """Whether the code that has the request just now is on an event loop."""
 
+
+_Respond = Callable[..., Coroutine[Any, Any, Any]]
 
 _current: ContextVar[_Visit | None] = ContextVar("sluicegate", default=None)
 
@@ -93,56 +98,46 @@ class Gate(ViewGate[_Project]):
         # With no URL resolved, as under `RequestFactory`, this stands for the route's view.
         view_and_limit = partial(view)
         marks.writable_marks_on(view_and_limit).enforces = limit
-        call = partial(self._call, limit, where, view_and_limit)
-        drive, is_view = without_waiting, _is_view
+        call = partial(_call, partial(self._respond, limit, where, view_and_limit))
+        drive, view_class = without_waiting, View
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
             return await call(args, kwargs, True)
 
         def limited(*args: Any, **kwargs: Any) -> Any:
             # The `dispatch` of an async class is sync, and returns a coroutine.
-            if args and is_view(args[0]) and args[0].view_is_async:
+            if args and isinstance(args[0], view_class) and args[0].view_is_async:
                 return call(args, kwargs, True)
             return drive(call(args, kwargs, False))
 
         return limited_async if iscoroutinefunction(view) else limited
 
-    async def _call(
+    async def _respond(
         self,
         limit: Limit,
         where: tuple[str, int],
         view: Any,
+        visit: _Visit,
+        request: Any,
         args: Any,
         kwargs: Any,
-        is_async: bool,
     ) -> Any:
-        """A limit's wrapper. Unless `is_async`, it never suspends."""
-        request = next((arg for arg in args[:2] if hasattr(arg, "META")), None)
-        if request is None:
-            raise TypeError(f"{where[0]} has a limit, and so must be a view that takes a request")
-
-        async def respond(visit: _Visit) -> Any:
-            stage = None
-            if limit in visit.plan.covered:
-                pass
-            elif limit.is_dynamic and where[0].endswith(".dispatch") and _is_view(args[0]):
-                self._limit_handler(args[0], limit, where, request)
-            else:
-                visit.plan.accounts.setdefault(self, marks.marks_on(self.project).accounts[0])
-                stage = self._pending(visit, limit, where)
-            if stage and (refusal := await _admit(visit, [stage], request, is_async)):
-                return refusal
-            response = view(*args, **kwargs)
-            return await response if is_async else response
-
-        async def plan_and_respond(visit: _Visit) -> Any:
+        """What a limit's wrapper does. In a sync view it never suspends."""
+        stages = []
+        if (plan := visit.plan) is NO_PLAN:
             plan = visit.plan = self._plan(request, view, where[0])
-            refusal = await _admit(visit, plan.early + plan.late, request, is_async)
-            return refusal or await respond(visit)
-
-        if visit := request.META.get("sluicegate"):
-            return await (plan_and_respond if visit.plan is NO_PLAN else respond)(visit)
-        return await _serve(request, plan_and_respond, is_async)
+            stages = plan.early + plan.late
+        if limit in plan.covered:
+            pass
+        elif limit.is_dynamic and where[0].endswith(".dispatch") and isinstance(args[0], View):
+            self._limit_handler(args[0], limit, where, request)
+        else:
+            plan.accounts.setdefault(self, marks.marks_on(self.project).accounts[0])
+            stages += filter(None, [self._pending(visit, limit, where)])
+        if stages and (refusal := await _admit(visit, stages, request)):
+            return refusal
+        is_async, response = visit.is_async, view(*args, **kwargs)
+        return await response if is_async else response
 
     def _limit_handler(
         self, instance: Any, limit: Limit, where: tuple[str, int], request: Any
@@ -159,19 +154,13 @@ class Gate(ViewGate[_Project]):
             return plan
         route = Route([("", self.project)], path=name, view=view, reaches_view=bool(view))
         if match:
-            resolvers = [
-                found for found in (match.tried or [[]])[-1] if isinstance(found, URLResolver)
-            ]
-            labels = [
-                " ".join(str(found.pattern) for found in resolvers[: n + 1])
-                for n in range(len(resolvers))
-            ]
+            resolvers = (match.tried or [[]])[-1][:-1]
+            labels = accumulate(f"{resolver.pattern} " for resolver in resolvers)
             route.groups = [*route.groups, *zip(labels, resolvers, strict=True)]
             route.path, route.view, route.reaches_view = match.route, match.func, True
-            route.view_class = getattr(match.func, "view_class", None) or getattr(
-                match.func, "cls", None
-            )
-            route.handlers = getattr(match.func, "actions", None) or {}
+            about = getattr(match.func, "__dict__", {})
+            route.view_class = about.get("view_class") or about.get("cls")
+            route.handlers = about.get("actions") or {}
         return self._planner.plan(key, method, route)
 
 
@@ -187,41 +176,57 @@ class _Middleware:
             self.process_view = lambda request, *_: without_waiting(self._before_view(request))
 
     def __call__(self, request: Any) -> Any:
-        async def respond(visit: _Visit) -> Any:
-            response = self._get_response(request)
-            response = await response if self._is_async else response
-            # No view was found, or other middleware answered first.
-            return (visit.plan is NO_PLAN and await self._before_view(request)) or response
-
-        serving = _serve(request, respond, self._is_async)
+        serving = _serve(self._respond, request, self._is_async)
         return serving if self._is_async else without_waiting(serving)
+
+    async def _respond(self, visit: _Visit, request: Any) -> Any:
+        response = self._get_response(request)
+        response = await response if self._is_async else response
+        # No view was found, or other middleware answered first.
+        return (visit.plan is NO_PLAN and await self._before_view(request)) or response
 
     async def _before_view(self, request: Any, *_: object) -> Any:
         visit = request.META["sluicegate"]
         plan = visit.plan = self._gate._plan(request)
-        return await _admit(visit, plan.early + plan.late, request, self._is_async)
+        return await _admit(visit, plan.early + plan.late, request)
 
 
-async def _serve(request: Any, respond: Callable[[_Visit], Awaitable[Any]], is_async: bool) -> Any:
+def _call(respond: _Respond, args: Any, kwargs: Any, is_async: bool) -> Coroutine[Any, Any, Any]:
+    """Calls a limited view, under the request's ticket if it has one."""
+    for request in args[:2]:
+        if hasattr(request, "META"):
+            break
+    else:
+        raise TypeError("a function with a limit must be a view, and be given its request")
+    if visit := request.META.get("sluicegate"):
+        visit.is_async = is_async
+        return respond(visit, request, args, kwargs)
+    return _serve(respond, request, is_async, args, kwargs)
+
+
+async def _serve(respond: _Respond, request: Any, is_async: bool, *args: Any) -> Any:
     """Opens the request's ticket, adds its headers to the response, and sees to closing it."""
     visit = request.META["sluicegate"] = _Visit(False, None)
-    visit.plan, visit.request = NO_PLAN, request
+    visit.plan, visit.request, visit.is_async = NO_PLAN, request, is_async
     token, is_streaming = _current.set(visit), False
     try:
-        response = await respond(visit)
+        response = await respond(visit, request, *args)
         visit.status, is_streaming = response.status_code, response.streaming
-        for name, value in visit.fields():
-            response.headers[name] = value
+        # Ours need none of the checks of `headers[name] = value`, which are slow.
+        headers = response.headers._store
+        for field in visit.fields():
+            headers[field[0].lower()] = field
     finally:
         _current.reset(token)
         request.META.pop("sluicegate", None)
-        if not is_streaming:
+        if visit.is_open and not is_streaming:
             await visit.close_async() if is_async else visit.close()
-    if is_streaming and response.is_async:
-        response.streaming_content = _closing_async(visit, response.streaming_content)
-    elif is_streaming and (visit.is_open or is_async):
-        length = response.get("Content-Length")
-        response.streaming_content = ClosingBody(visit, response.streaming_content, length)
+    if is_streaming and visit.is_open:
+        body, length = response.streaming_content, response.get("Content-Length")
+        closing = (
+            _closing_async(visit, body) if response.is_async else ClosingBody(visit, body, length)
+        )
+        response.streaming_content = closing
     return response
 
 
@@ -233,15 +238,15 @@ async def _closing_async(visit: _Visit, body: AsyncIterator[bytes]) -> AsyncIter
         await visit.close_async()
 
 
-async def _admit(visit: _Visit, stages: list[Stage], request: Any, is_async: bool) -> Any:
+async def _admit(visit: _Visit, stages: list[Stage], request: Any) -> Any:
     """Returns the refusal, if there is one."""
     for stage in stages:
         gate, terms = stage.gate, stage.fixed
-        if stage.is_async and not is_async:
+        if stage.is_async and not visit.is_async:
             terms = async_to_sync(stage.terms)(visit, request)
         elif not terms:
             terms = await stage.terms(visit, request)
-        if is_async:
+        if visit.is_async:
             admitted = await gate._hold_async(await visit.charge_async(request.META, terms))
         else:
             admitted = gate._hold(visit.charge(request.META, terms))
@@ -249,10 +254,6 @@ async def _admit(visit: _Visit, stages: list[Stage], request: Any, is_async: boo
             own = gate._on_limit and await result_of(gate._on_limit, request, visit.decision)
             return own or HttpResponse(visit.problem, "application/problem+json", 429)
     return None
-
-
-def _is_view(candidate: object) -> bool:
-    return isinstance(candidate, View)
 
 
 def _method(request: Any) -> str:

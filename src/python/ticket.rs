@@ -58,8 +58,8 @@ pub struct Ticket {
     /// Those from here on have not been charged.
     charged: usize,
     progress: Progress,
-    /// Whether `book` has work to do when the response ends.
-    #[pyo3(get)]
+    /// Whether there may be something to `book` when the response ends.
+    #[pyo3(get, set)]
     is_open: bool,
     /// The response's status code, once it has started.
     #[pyo3(get, set)]
@@ -257,7 +257,6 @@ impl Ticket {
         {
             // A budget that was met twice has the whole cost put on its first charge.
             settle(&mut spend.claim, std::mem::take(&mut actual))?;
-            self.is_open = true;
         }
         Ok(())
     }
@@ -277,6 +276,12 @@ impl Ticket {
     /// This request's header fields, for a framework that has no WSGI or ASGI around it.
     fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         Ok(self.with_fields(py, None)?.unwrap_or_else(|| PyList::empty(py)))
+    }
+
+    /// Whether there is anything to `book` on leaving.
+    #[getter]
+    fn is_due(&self) -> bool {
+        self.spends[..self.charged].iter().any(|spend| spend.claim.is_due(true))
     }
 
     /// Sends the settlements that have been noted, and if `leaving` frees the slots too.

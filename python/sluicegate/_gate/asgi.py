@@ -77,7 +77,7 @@ async def serve(
         _current.reset(token)
         visit.plan = NO_PLAN  # A task that outlives the request is no part of it.
         scope.pop("sluicegate", None)  # A cycle would wait for the collector.
-        if visit.is_open or hasattr(visit, "closes_later"):
+        if visit.is_open:
             await visit.close_async()
 
 

@@ -56,36 +56,30 @@ class RequestReservation:
 class AsyncVisit(Visit):
     """The same, for a request on an event loop, which a remote store must not block."""
 
-    __slots__ = ("closes_later",)
-    closes_later: bool
-    """Set once the request has used a remote store: whether `close_async` is still to come."""
+    __slots__ = ("is_remote",)
+    is_remote: bool
+    """Set only once the request has used a remote store."""
 
     async def charge_async(self, request: Mapping[str, Any], terms: list[Term]) -> float | None:
         if not (terms and terms[0][0].is_remote):
             return self.charge(request, terms)
-        self.closes_later = True
+        self.is_remote = self.is_open = True
         return await _errands.call(self.charge, request, terms)
 
     async def close_async(self) -> None:
-        if not hasattr(self, "closes_later"):
-            return self.close()
-        self.closes_later = False
         if self.is_open:
             try:
                 self.judge()
             finally:
-                await _errands.finishing(_errands.call(self.book, True))
-        return None
-
-    def close(self) -> None:
-        if hasattr(self, "closes_later"):
-            self.closes_later = False
-        super().close()
+                if self.is_due and hasattr(self, "is_remote"):
+                    await _errands.finishing(_errands.call(self.book, True))
+                else:
+                    self.book(True)
 
     def book_settlement(self) -> None:
-        if not hasattr(self, "closes_later"):
+        if not hasattr(self, "is_remote"):
             self.book(False)
-        elif self.closes_later:
+        elif self.is_open:
             pass  # It goes with the freeing of the slots, in one round trip.
         elif _errands.running_loop():
             _errands.in_background(_errands.call(self.book, False))
