@@ -48,12 +48,12 @@ class Gate(ViewGate[_Project]):
     _dispatch_method = "dispatch"
     _current_visit = _current.get
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, app: None = None, **options: Any) -> None:
         self.project = _Project()
         """Put a limit on this for one budget over every request."""
         self._planner = Planner()
         self._has_middleware = False
-        super().__init__(self.project, **options)
+        super().__init__(app or self.project, **options)
         if self._default is not None:
             self._watch_group(self.project, limited=True)
 

@@ -48,7 +48,7 @@ class Gate(AsgiGate[Starlette], RaisingGate[Starlette]):
         site = _Site(app)
         # Innermost, so that a refusal passes out through CORS and the rest.
         app.user_middleware.append(Middleware(_entrance, site=site))
-        document_limits(app, site.plans_for_docs)
+        site.document(app)
 
     def _app_name(self, app: Starlette) -> str:
         return str(getattr(app, "title", ""))
@@ -123,6 +123,8 @@ class _Site(Planner):
         self._marks_changed = False
         self.routes = RouteMap(self.app, _guard)
         self.plans.clear()
+        for app in (self.app, *self.routes.mounted_apps):
+            self.document(app)
 
     def find_plan(self, route_id: int, scope: Scope, root_path: str) -> Plan:
         if self._marks_changed:
@@ -139,19 +141,23 @@ class _Site(Planner):
         route = placement.route_for(scope.get("method", "GET"))
         return self.plans.get((key, method)) or self.plan(key, method, route)
 
-    def plans_for_docs(self) -> Iterator[tuple[str, str, Plan]]:
-        """For each operation of this app's own, its path, its method and its plan."""
-        self.map_routes()
-        for placement in itertools.chain(*self.routes.placements.values()):
-            route, operation = placement.route, placement.operation
-            for method in route.methods if operation and operation.path == route.path else ():
-                yield operation.path_format, method, self.plan(placement, method, route)
+    def document(self, app: Starlette) -> None:
+        """Puts the limits in the OpenAPI document of this app, or of one that is mounted in it."""
+
+        def plans() -> Iterator[tuple[str, str, Plan]]:
+            self.map_routes()
+            for placement in itertools.chain(*self.routes.placements.values()):
+                route, operation = placement.route, placement.operation
+                apps = [group for _, group in route.groups if isinstance(group, Starlette)]
+                for method in route.methods if operation and apps[-1] is app else ():
+                    yield operation.path_format, method, self.plan(placement, method, route)
+
+        document_limits(app, plans)
 
 
 def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
     """Middleware that opens each request's ticket, and adds its headers to the response."""
     site.map_routes()
-    document_limits(site.app, site.plans_for_docs)
 
     def enter(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         outer = scope.get("sluicegate")

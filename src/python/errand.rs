@@ -15,7 +15,7 @@ use super::remote::run_io;
 use crate::key::Digest;
 use crate::rule::Rule;
 use crate::store::remote::Remote;
-use crate::store::{Action, Charge, Order, Outcomes, Request, Store, StoreError};
+use crate::store::{Action, Charge, Order, Outcomes, Request, Store, StoreError, leases};
 
 pyo3::create_exception!(sluicegate._native, WouldWait, PyBaseException);
 
@@ -35,6 +35,16 @@ struct Parcel {
 pub struct Errand {
     parcel: Option<Parcel>,
     answer: Option<Result<Outcomes, StoreError>>,
+    may_hold_slots: bool,
+}
+
+/// The caller was cancelled, and will never free the slots that it may have been granted.
+impl Drop for Errand {
+    fn drop(&mut self) {
+        if self.may_hold_slots && self.answer.is_some() {
+            leases::change_holder();
+        }
+    }
 }
 
 #[pymethods]
@@ -77,6 +87,7 @@ impl Errand {
 
     /// Leaves the request to be run, and returns the error that unwinds to `attempt`.
     pub fn leave(&mut self, remote: &Arc<Remote>, (store, action, charges): Request) -> PyErr {
+        self.may_hold_slots = matches!(action, Action::Hold(_));
         let (action, orders) = match action {
             Action::Take => (Action::Take, &[][..]),
             Action::Peek => (Action::Peek, &[][..]),

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import uvloop
 from formats.make_samples import KEYS, RATES, START
+from support.servers import free_port
 from support.web import FastAPI, Flask, admitted, send, view
 
 from sluicegate import Limiter, ManualClock
@@ -194,3 +195,19 @@ def test_a_tier_a_quota_a_slot_and_a_global_limit_take_few_round_trips(proxy, fr
         proxy.trips = 0
         assert send(app, headers={"tier": tier}).status_code == 200
         assert proxy.trips == trips
+
+
+def test_a_forked_child_finds_the_cluster_past_a_dead_seed(lasting):
+    url = f"redis+cluster://127.0.0.1:{free_port()},127.0.0.1:{lasting('cluster')[0].port}"
+    code = f"""
+import os, sluicegate
+limiter = sluicegate.Limiter("9/second", store={url!r}, name="forked", on_error="raise")
+if os.fork() == 0:
+    print(limiter.allow())
+else:
+    os.wait()
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+        == "True\n"
+    )

@@ -280,6 +280,13 @@ def test_openapi_has_each_routes_rate_headers_and_429(app, gate):
     assert schema["properties"].keys() == refusal.json().keys()
 
 
+def test_a_mounted_apps_openapi_has_its_limits(app, gate):
+    mounted = FastAPI()
+    mounted.get("/x")(gate.limit("2/second")(view()))
+    app.mount("/v1", mounted)
+    assert "429" in send(app, "/v1/openapi.json").json()["paths"]["/x"]["get"]["responses"]
+
+
 lookups = []
 
 

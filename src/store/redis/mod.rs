@@ -5,6 +5,8 @@ mod routes;
 mod script;
 pub mod url;
 
+use std::time::{Duration, Instant};
+
 use redis::{Value, cmd};
 
 use super::Outcomes;
@@ -18,6 +20,7 @@ use url::{Address, Servers, Topology};
 
 /// Enough to follow a slot that moves twice, and to load the script on the way.
 const MAX_ROUNDS: usize = 6;
+const PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct Redis {
     servers: Servers,
@@ -164,19 +167,26 @@ impl Redis {
         if let Some(node) = self.routes.with(|routes| routes.node_for(slot)) {
             return Ok(node);
         }
-        // After a fork, or until a seed answers. Others are left to the probe, to spare the caller.
-        self.discover(&self.servers.seeds[..1])?;
+        // After a fork, or until a seed answers. Once one has kept the caller waiting, the rest
+        // are left to the probe.
+        let start = Instant::now();
+        let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < PATIENCE);
+        self.discover(seeds, None)?;
         let node = self.routes.with(|routes| routes.node_for(slot));
         node.ok_or_else(|| Failure::Outage(format!("no server of the cluster has slot {slot}")))
     }
 
     /// Asks `sources` in turn where the keys are.
-    fn discover(&self, sources: &[Address]) -> Result<(), Failure> {
+    fn discover<'a>(
+        &self,
+        sources: impl Iterator<Item = &'a Address>,
+        in_doubt: Option<&Node>,
+    ) -> Result<(), Failure> {
         let mut failure = Failure::Outage("there is no server to ask".into());
         for source in sources {
             match routes::discover(&*self.connector, &self.servers.topology, source) {
                 Ok(owners) => {
-                    let _stale_links = self.routes.with(|routes| routes.replace(owners));
+                    let _stale_links = self.routes.with(|routes| routes.replace(owners, in_doubt));
                     return Ok(());
                 }
                 Err(latest) if matches!(failure, Failure::Outage(_)) => failure = latest.at(source),
@@ -209,7 +219,7 @@ impl Server for Redis {
         // The server that is in doubt is asked last, since it may keep us waiting.
         let in_doubt = self.routes.with(|routes| routes.node_for(script::slot(key)));
         sources.sort_by_key(|source| Some(source) == in_doubt.as_deref());
-        let discovered = self.discover(&sources);
+        let discovered = self.discover(sources.iter(), in_doubt.as_ref());
         if in_doubt.is_none() {
             discovered?;
         }

@@ -49,10 +49,12 @@ impl Routes {
         self.slots.get_mut(slots).unwrap_or_default().fill(place as u16 + 1);
     }
 
-    /// Starts anew. A connection from before may lead to a server that has lost its role.
-    pub fn replace(&mut self, owners: Owners) -> Routes {
-        let old = std::mem::take(self);
+    /// Starts anew, but for the connections to nodes that still have slots and are not in doubt.
+    pub fn replace(&mut self, owners: Owners, in_doubt: Option<&Node>) -> Routes {
+        let mut old = std::mem::take(self);
         owners.into_iter().for_each(|(slots, node)| self.assign(slots, &node));
+        let is_sound = |node: &Node| self.nodes.contains(node) && Some(node) != in_doubt;
+        self.idle = old.idle.extract_if(.., |(node, _)| is_sound(node)).collect();
         old
     }
 
