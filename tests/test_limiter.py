@@ -156,6 +156,14 @@ def test_limiters_with_no_name_share_nothing():
     assert [Limiter("1/minute").allow() for _ in range(2)] == [True, True]
 
 
+def test_a_name_is_shared_only_under_the_same_clock():
+    limiters = [Limiter("1/minute", name="x", clock=ManualClock()) for _ in range(20)]
+    assert all(limiter.allow() for limiter in limiters)
+    for _ in range(20):
+        # Each reservation's lease outlives its limiter and its clock.
+        Limiter("1 concurrent", name="x", clock=lambda: 0).reserve()
+
+
 def test_three_thirds_make_a_second(clock):
     for _ in range(3):
         clock.advance(1 / 3)

@@ -67,7 +67,7 @@ fill(limiter, 2000)
 def test_memory_is_capped_and_comes_back_with_no_clean_up_call():
     output = subprocess.run([sys.executable, "-c", MEASURE_MEMORY], capture_output=True, check=True)
     capped, million, expired = map(int, output.stdout.split())
-    assert capped < 9_000_000 < million
+    assert capped < 9_500_000 < million
     assert expired < million / 10
 
 

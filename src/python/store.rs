@@ -121,9 +121,11 @@ impl<'py> Options<'py> {
         Location::parse(url.to_str()?).map(Some).map_err(PyValueError::new_err)
     }
 
-    fn backend(&self, py: Python<'_>) -> PyResult<Backend> {
+    fn backend(&self, py: Python<'_>, named: &mut Option<Arc<Named>>) -> PyResult<Backend> {
         Ok(match (self.location()?, &self.store) {
-            (Some(Location::Memory), _) | (_, None) => Backend::Memory(self.memory()?),
+            (Some(Location::Memory), _) | (_, None) => {
+                Backend::Memory(named.insert(self.memory()?).memory.clone())
+            }
             (Some(Location::Shared(name)), _) => {
                 let opened = shared::open(name, self.max_memory)?;
                 opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
@@ -137,29 +139,38 @@ impl<'py> Options<'py> {
     }
 
     /// Limiters with the same name and clock share their memory for as long as one of them lives.
-    fn memory(&self) -> PyResult<Arc<Memory>> {
+    fn memory(&self) -> PyResult<Arc<Named>> {
         // Taken only while attached to Python, so never held across a fork.
-        static NAMED: Mutex<BTreeMap<(String, isize), Weak<Memory>>> = Mutex::new(BTreeMap::new());
+        static NAMED: Mutex<BTreeMap<(String, isize), Weak<Named>>> = Mutex::new(BTreeMap::new());
 
-        let fresh = || Arc::new(Memory::new(self.max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)));
+        let max_bytes = self.max_memory.unwrap_or(DEFAULT_MEMORY_BYTES);
+        let fresh = || Arc::new(Named { memory: Memory::new(max_bytes).into() });
         let Some(name) = &self.name else { return Ok(fresh()) };
-        let clock =
-            self.clock.as_ref().map_or(0, |clock| clock.hash().unwrap_or(clock.as_ptr() as isize));
-        let mut named = NAMED.lock();
-        if named.len().is_power_of_two() {
-            named.retain(|_, memory| memory.strong_count() > 0);
+        // Every holder of the entry also holds what identifies its clock, so none is reused.
+        let clock = self.clock.as_ref().map_or(0, |clock| match clock.cast::<ManualClock>() {
+            Ok(manual) => Arc::as_ptr(&manual.get().0).addr() as isize,
+            Err(_) => clock.hash().unwrap_or(clock.as_ptr() as isize),
+        });
+        let mut all = NAMED.lock();
+        if all.len().is_power_of_two() {
+            all.retain(|_, named| named.strong_count() > 0);
         }
-        let slot = named.entry((name.clone(), clock)).or_default();
-        let memory = slot.upgrade().unwrap_or_else(fresh);
-        *slot = Arc::downgrade(&memory);
+        let slot = all.entry((name.clone(), clock)).or_default();
+        let named = slot.upgrade().unwrap_or_else(fresh);
+        *slot = Arc::downgrade(&named);
         match self.max_memory {
-            Some(bytes) if bytes != memory.max_bytes => Err(PyValueError::new_err(format!(
+            Some(bytes) if bytes != named.memory.max_bytes => Err(PyValueError::new_err(format!(
                 "the limiter named {name:?} already has max_memory={}, not {bytes}",
-                memory.max_bytes
+                named.memory.max_bytes
             ))),
-            _ => Ok(memory),
+            _ => Ok(named),
         }
     }
+}
+
+/// Keeps a memory store findable. A slot's lease holds the store, but not this.
+struct Named {
+    memory: Arc<Memory>,
 }
 
 /// An open store.
@@ -168,6 +179,7 @@ pub struct PyStore {
     pub store: Store,
     /// A clock that has to be called before each decision.
     callable: Option<Py<PyAny>>,
+    named: Option<Arc<Named>>,
 }
 
 impl PyStore {
@@ -180,10 +192,10 @@ impl PyStore {
             },
         };
         let Options { on_error, prefetch, .. } = *options;
-        let opened = PyStore {
-            store: Store { backend: options.backend(py)?, clock, on_error, prefetch },
-            callable,
-        };
+        let mut named = None;
+        let backend = options.backend(py, &mut named)?;
+        let opened =
+            PyStore { store: Store { backend, clock, on_error, prefetch }, callable, named };
         opened.log_notices(py)?;
         Ok(opened)
     }
@@ -275,6 +287,7 @@ impl PyStore {
     pub fn clone_ref(&self, py: Python<'_>) -> PyStore {
         PyStore {
             store: self.store.clone(),
+            named: self.named.clone(),
             callable: self.callable.as_ref().map(|clock| clock.clone_ref(py)),
         }
     }

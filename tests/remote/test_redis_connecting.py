@@ -1,7 +1,7 @@
 """Every way of reaching Redis and Valkey."""
 
 import asyncio
-import os
+import http.server
 import subprocess
 import sys
 import threading
@@ -82,11 +82,12 @@ def test_a_bad_url_names_its_fault_and_no_password(url, cause):
     assert "sesame" not in str(caught.value)
 
 
-def test_a_server_of_another_kind_is_an_error(serve, lasting):
-    web_server = serve(
-        "uvicorn served:asgi --port {port}", cwd=os.path.dirname(__file__) + "/../apps"
-    )
-    assert refuses(f"redis://127.0.0.1:{web_server.port}", "not Redis")
+def test_a_server_of_another_kind_is_an_error(lasting):
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as web_server:
+        thread = threading.Thread(target=web_server.handle_request)
+        thread.start()
+        assert refuses(f"redis://127.0.0.1:{web_server.server_port}?timeout=10", "not Redis")
+        thread.join()
     assert refuses(f"redis+cluster://127.0.0.1:{lasting('redis').port}", "cluster support disabled")
     with pytest.raises(StoreError, match="use redis\\+cluster://"):
         Limiter("1/s", store=lasting("cluster")[0].url, name="x").consume_many(range(50))
