@@ -12,6 +12,7 @@ pub const FRESH_WORDS: usize = 7;
 /// Nobody knows when a slot will be freed.
 const HINT: Micros = SECOND;
 
+#[inline(always)]
 pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> Option<Step> {
     let (time, entries) = state.split_first_mut()?;
     let (entries, _) = entries.as_chunks_mut::<3>();

@@ -60,11 +60,10 @@ impl Limiter {
 
     #[inline(always)]
     fn digest_of(&self, key: AnyKey) -> PyResult<Digest> {
-        key.map_or(
-            Ok(self.no_key),
-            #[inline(always)]
-            |key| key::digest(self.digest, key),
-        )
+        match key {
+            Some(key) => key::digest(self.digest, key),
+            None => Ok(self.no_key),
+        }
     }
 
     #[inline(always)]

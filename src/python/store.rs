@@ -219,7 +219,10 @@ impl PyStore {
             (_, true) => store.try_apply(action, charges, report),
             (_, false) => py.detach(|| store.try_apply(action, charges, report)),
         };
-        let fits = tried.map_or_else(|| py.detach(|| store.apply(action, charges, report)), Ok);
+        if let Some(fits) = tried {
+            return self.log_notices(py).map(|()| fits);
+        }
+        let fits = py.detach(|| store.apply(action, charges, report));
         self.log_notices(py)?;
         Ok(fits?)
     }

@@ -52,10 +52,7 @@ pub fn try_apply<S: Shards, R: Report>(
     shards.before_locking();
     if let (Action::Take, [Charge { rules: [rule], key, tokens }]) = (action, charges) {
         let mut table = shards.try_lock(shard_of(shards, *key))?;
-        let outcome =
-            Visit::new(shards, clock).step::<R>(&mut table, rule, *key, Op::Take, *tokens);
-        report.push(outcome);
-        return Ok(outcome.fits);
+        return Ok(Visit::new(shards, clock).take(&mut table, rule, *key, *tokens, report));
     }
     try_apply_layers(shards, clock, action, charges, report)
 }
@@ -76,7 +73,7 @@ fn try_apply_layers<S: Shards, R: Report>(
             charges.iter().flat_map(|charge| charge.rules.iter().map(move |rule| (charge, rule)));
         layers.enumerate().fold(true, |all_fit, (nth, (charge, rule))| {
             let (op, tokens) = action.op(nth, rule, charge.tokens);
-            let outcome = visit.step::<R>(tables.of(charge.key), rule, charge.key, op, tokens);
+            let outcome = visit.step(tables.of(charge.key), rule, charge.key, op, tokens);
             report.push(outcome);
             all_fit && outcome.fits
         })
@@ -104,7 +101,7 @@ pub fn try_take_each<S: Shards>(
     let mut tables = Tables::try_lock(shards, keys.iter().copied())?;
     let mut visit = Visit::new(shards, clock);
     for &key in keys {
-        fits.push(visit.step::<()>(tables.of(key), rule, key, Op::Take, tokens).fits);
+        fits.push(visit.take(tables.of(key), rule, key, tokens, &mut ()));
     }
     Ok(())
 }
@@ -164,8 +161,38 @@ impl<'a, S: Shards> Visit<'a, S> {
         }
     }
 
+    /// `step` for a take, with the usual case kept small enough to stay in registers: a known key,
+    /// on the store's time, in a shard that is not due for a sweep.
     #[inline(always)]
-    fn step<R: Report>(
+    fn take<R: Report>(
+        &mut self,
+        table: &mut Table<S::Locked<'_>>,
+        rule: &Rule,
+        key: Digest,
+        tokens: u64,
+        report: &mut R,
+    ) -> bool {
+        let id = Id::new(key, rule);
+        if !matches!(rule.kind, Kind::Calendar | Kind::CalendarMonths | Kind::Concurrent)
+            && !table.is_due(self.now)
+            && let Some(at) = table.find(id)
+            && let Some((step, worth)) =
+                self.update(table, at, rule, self.now, (Op::Take, tokens), R::DETAILS)
+        {
+            if let (true, Some(worth)) = (step.cramped, worth) {
+                // If the shard is damaged, the next step finds that out.
+                self.repack(table, rule, id, self.now, at, worth);
+            }
+            report.push(step.outcome);
+            return step.outcome.fits;
+        }
+        let outcome = self.step(table, rule, key, Op::Take, tokens);
+        report.push(outcome);
+        outcome.fits
+    }
+
+    #[inline(never)]
+    fn step(
         &mut self,
         table: &mut Table<S::Locked<'_>>,
         rule: &Rule,
@@ -183,7 +210,7 @@ impl<'a, S: Shards> Visit<'a, S> {
         };
         // A damaged shard is emptied, after which the step cannot fail.
         for _ in 0..2 {
-            match self.try_step::<R>(table, rule, Id::new(key, rule), time, op, tokens) {
+            match self.try_step(table, rule, Id::new(key, rule), time, (op, tokens)) {
                 Some(outcome) => return outcome,
                 None => table.clear(),
             }
@@ -193,50 +220,51 @@ impl<'a, S: Shards> Visit<'a, S> {
     }
 
     #[inline(always)]
-    fn try_step<R: Report>(
+    fn try_step(
         &self,
         table: &mut Table<S::Locked<'_>>,
         rule: &Rule,
         id: Id,
         time: Micros,
-        op: Op,
-        tokens: u64,
+        (op, tokens): (Op, u64),
     ) -> Option<Outcome> {
-        self.count_evicted(table.tidy(self.now)?);
+        if table.is_due(self.now) {
+            self.count_evicted(table.sweep(0, self.now)?);
+        }
         let Some(at) = table.find(id) else {
-            return self.first_step(table, rule, id, time, op, tokens);
+            let state = &mut [0; MAX_FRESH_WORDS][..algorithm::fresh_words(rule)];
+            let step = algorithm::step(rule, state, time, op, tokens, true)?;
+            if let Some(worth) = self.worth(rule, &step).filter(|_| step.outcome.reset_after > 0) {
+                self.count_evicted(table.put(id, state, worth, self.now)?);
+            }
+            return Some(step.outcome);
         };
-        let (step, worth) = table.update(
-            at,
-            #[inline(always)]
-            |state| {
-                let step = algorithm::step(rule, state, time, op, tokens, R::DETAILS)?;
-                let worth = self.worth(rule, &step);
-                Some(((step, worth), worth))
-            },
-        )?;
+        let (step, worth) = self.update(table, at, rule, time, (op, tokens), true)?;
         if let (true, Some(worth)) = (step.cramped, worth) {
             self.repack(table, rule, id, time, at, worth)?;
         }
         Some(step.outcome)
     }
 
-    #[inline(never)]
-    fn first_step(
+    #[inline(always)]
+    fn update(
         &self,
         table: &mut Table<S::Locked<'_>>,
+        at: usize,
         rule: &Rule,
-        id: Id,
         time: Micros,
-        op: Op,
-        tokens: u64,
-    ) -> Option<Outcome> {
-        let state = &mut [0; MAX_FRESH_WORDS][..algorithm::fresh_words(rule)];
-        let step = algorithm::step(rule, state, time, op, tokens, true)?;
-        if let Some(worth) = self.worth(rule, &step).filter(|_| step.outcome.reset_after > 0) {
-            self.count_evicted(table.put(id, state, worth, self.now)?);
-        }
-        Some(step.outcome)
+        (op, tokens): (Op, u64),
+        details: bool,
+    ) -> Option<(Step, Option<Worth>)> {
+        table.update(
+            at,
+            #[inline(always)]
+            |state| {
+                let step = algorithm::step(rule, state, time, op, tokens, details)?;
+                let worth = self.worth(rule, &step);
+                Some(((step, worth), worth))
+            },
+        )
     }
 
     #[inline(never)]

@@ -136,7 +136,7 @@ fn record_at(records: &[u64], at: usize) -> Option<Range<usize>> {
 }
 
 impl<R: Region> Table<R> {
-    /// The offset of the record for `id`, which is good until the next `put` or `tidy`.
+    /// The offset of the record for `id`, which is good until the next `put` or `sweep`.
     #[inline(always)]
     pub fn find(&mut self, id: Id) -> Option<usize> {
         let (records, index) = split(self.0.words())?;
@@ -201,13 +201,10 @@ impl<R: Region> Table<R> {
         });
     }
 
-    /// Frees expired records, if enough of them are due. Returns what `put` does.
+    /// Whether enough records may have expired to be worth a sweep.
     #[inline(always)]
-    pub fn tidy(&mut self, now: Micros) -> Option<u64> {
-        match self.0.words().get(SWEEP_AT) {
-            Some(&due) if now >= due as Micros => self.sweep(0, now),
-            _ => Some(0),
-        }
+    pub fn is_due(&mut self, now: Micros) -> bool {
+        self.0.words().get(SWEEP_AT).is_some_and(|due| now >= *due as Micros)
     }
 
     /// Forgets everything.

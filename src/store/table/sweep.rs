@@ -22,7 +22,7 @@ fn for_each_record(words: &mut [u64], mut visit: impl FnMut(usize, &mut [u64])) 
 impl<R: Region> Table<R> {
     /// Tries to leave room for `wanted` more words. Returns the number of live records dropped.
     #[cold]
-    pub(super) fn sweep(&mut self, wanted: usize, now: Micros) -> Option<u64> {
+    pub fn sweep(&mut self, wanted: usize, now: Micros) -> Option<u64> {
         let words = self.0.words();
         let old_end = split(words)?.0.len();
         let mut expiries = Vec::new();

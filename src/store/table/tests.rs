@@ -115,7 +115,7 @@ fn no_content_panics_or_hangs() {
         table.forget(Digest(id(key + 1).key, 0));
         let worked = match random.u8(..8) {
             0 => table.recover(),
-            1 => table.tidy(now).map(drop),
+            1 => table.sweep(0, now).map(drop),
             _ => table.put(id(key), &[1; 4], Worth::new(now + 50, 1), now).map(drop),
         };
         if worked.is_none() {
