@@ -123,6 +123,15 @@ def test_tls(fleet, tmp_path, monkeypatch):
     assert refuses(f"rediss://localhost:{port}?ssl_ca_certs={tmp_path}/missing", "missing")
     server.admin.config_set("tls-auth-clients", "no")
     assert limits(redis.Redis("localhost", port, ssl=True, ssl_ca_certs=str(ca)), "client")
+    assert limits(f"rediss://127.0.0.1:{port}?ssl_cert_reqs=none", "unverified")
+
+    make_certificate("self", "-addext", "subjectAltName=DNS:localhost")
+    own = tmp_path / "self.pem"
+    server.admin.config_set("tls-cert-file", str(own), "tls-key-file", str(tmp_path / "self.key"))
+    assert limits(f"rediss://localhost:{port}?ssl_ca_certs={own}", "self-signed")
+    assert refuses(f"rediss://127.0.0.1:{port}?ssl_ca_certs={own}", "certificate")
+    assert refuses(f"rediss://localhost:{port}?ssl_ca_certs={ca}", "certificate")
+    server.admin.config_set("tls-cert-file", str(cert), "tls-key-file", str(key))
     monkeypatch.setenv("SSL_CERT_FILE", str(ca))
     assert limits(f"rediss://localhost:{port}", "system roots")
 

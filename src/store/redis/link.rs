@@ -11,12 +11,12 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use redis::{Cmd, Parser, Value, cmd};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::url::{Address, Login, TlsFiles};
+use super::tls::{self, TlsOptions};
+use super::url::{Address, Login};
 use crate::store::remote::{Failure, Task, repeat_on_a_thread};
 
 pub trait Stream: Read + Write + Send {
@@ -144,9 +144,13 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn new(login: Login, tls: Option<TlsFiles>, timeout: Duration) -> Result<Sockets, String> {
+    pub fn new(
+        login: Login,
+        tls: Option<TlsOptions>,
+        timeout: Duration,
+    ) -> Result<Sockets, String> {
         let tls =
-            tls.map(tls_config).transpose().map_err(|why| format!("cannot set up TLS: {why}"))?;
+            tls.map(tls::config).transpose().map_err(|why| format!("cannot set up TLS: {why}"))?;
         Ok(Sockets { login, tls, timeout })
     }
 
@@ -218,39 +222,6 @@ fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<Vec<SocketAdd
     let (host, (sender, receiver)) = (host.to_owned(), mpsc::channel());
     std::thread::Builder::new().spawn(move || sender.send((host, port).to_socket_addrs()))?;
     Ok(receiver.recv_timeout(timeout).map_err(|_| ErrorKind::TimedOut)??.collect())
-}
-
-fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>, Box<dyn std::error::Error>> {
-    let certificates = |path: &String| {
-        let all =
-            CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        all.map_err(|why| format!("{path}: {why}"))
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &files.ca_certs {
-        Some(path) => certificates(path)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    #[allow(
-        deprecated,
-        reason = "the other provider is a large C library, slow to build from source"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots);
-    let mut config = match &files.certfile {
-        Some(path) => {
-            let key_path = files.keyfile.as_ref().unwrap_or(path);
-            let key = PrivateKeyDer::from_pem_file(key_path)
-                .map_err(|why| format!("{key_path}: {why}"))?;
-            builder.with_client_auth_cert(certificates(path)?, key)?
-        }
-        None => builder.with_no_client_auth(),
-    };
-    // The session cache has a lock, which a fork could leave held.
-    config.resumption = rustls::client::Resumption::disabled();
-    Ok(Arc::new(config))
 }
 
 /// A socket whose reads outlast signals, but not the time-out.

@@ -3,6 +3,7 @@
 mod link;
 mod routes;
 mod script;
+mod tls;
 pub mod url;
 
 use std::time::{Duration, Instant};

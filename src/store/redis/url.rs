@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
+use super::tls::TlsOptions;
+
 pub const DEFAULT_PREFIX: &str = "sluicegate";
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(400);
 
@@ -48,18 +50,10 @@ pub struct Login {
     pub db: u32,
 }
 
-/// The paths of PEM files.
-#[derive(Default)]
-pub struct TlsFiles {
-    pub ca_certs: Option<String>,
-    pub certfile: Option<String>,
-    pub keyfile: Option<String>,
-}
-
 pub struct Url {
     pub servers: Servers,
     pub login: Login,
-    pub tls: Option<TlsFiles>,
+    pub tls: Option<TlsOptions>,
     pub timeout: Duration,
 }
 
@@ -105,7 +99,7 @@ fn parse_parts(variant: &str, is_tls: bool, rest: &str) -> Result<Url, String> {
     }
 
     let (mut prefix, mut timeout, mut tls) =
-        (DEFAULT_PREFIX.to_owned(), DEFAULT_TIMEOUT, TlsFiles::default());
+        (DEFAULT_PREFIX.to_owned(), DEFAULT_TIMEOUT, TlsOptions::default());
     for option in query.split('&').filter(|option| !option.is_empty()) {
         let (name, value) = option.split_once('=').unwrap_or((option, ""));
         let value = decoded(value)?;
@@ -122,10 +116,14 @@ fn parse_parts(variant: &str, is_tls: bool, rest: &str) -> Result<Url, String> {
             "ssl_certfile" if is_tls => tls.certfile = value,
             "ssl_keyfile" if is_tls => tls.keyfile = value,
             "ssl_cert_reqs" if is_tls && text.to_ascii_lowercase().ends_with("required") => {}
+            "ssl_cert_reqs" if is_tls && text.to_ascii_lowercase().ends_with("none") => {
+                tls.unverified = true
+            }
             _ => {
                 return Err("it has an option that is not supported; use prefix, timeout, db, \
                     username, password, sentinel_username or sentinel_password, and with TLS \
-                    ssl_ca_certs, ssl_certfile or ssl_keyfile. For others, pass a redis-py client"
+                    ssl_ca_certs, ssl_certfile, ssl_keyfile or ssl_cert_reqs. For others, pass a \
+                    redis-py client"
                     .into());
             }
         }
