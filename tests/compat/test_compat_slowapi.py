@@ -330,3 +330,16 @@ def test_a_storage_that_may_block_is_kept_off_the_loop_and_its_errors_swallowed(
         limiter._storage.is_down = True
         assert statuses(app, path) == [200] * 3
     assert limiter._storage.threads and not limiter._storage.threads & loop_threads
+
+
+@pytest.mark.parametrize("cost", [7.5, lambda request: 7.5])
+def test_a_fractional_cost_is_rounded_up(cost):
+    app, limiter = make(SlowAPIMiddleware, headers_enabled=True)
+
+    @app.get("/")
+    @limiter.limit("50/minute", cost=cost)
+    async def view(request: Request):
+        return {}
+
+    assert TestClient(app).get("/").headers[FIELDS[1]] == "42"
+    assert statuses(app, "/", 6) == [200] * 5 + [429]

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import ceil, inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -63,7 +64,7 @@ class Declared:
         methods = tuple(method.lower() for method in methods) if methods else None
         self.options = Check(_NO_RULE, methods=methods, **options)
         if not callable(self.options.cost):
-            check_cost(self.options.cost)
+            whole_cost(self.options.cost)
         self.rate = rate
         self._by_text: dict[str, tuple[Check, ...]] = {}
         self.fixed = None if callable(rate) else self._checks_for(rate)
@@ -106,6 +107,14 @@ def plain(result: Any) -> Any:
         result.close()
         raise TypeError(f"a limit's callable gave the coroutine {result.__qualname__}, not a value")
     return result
+
+
+def whole_cost(cost: Any) -> Any:
+    """The originals take a fraction, such as a share of the body's length. It is rounded up."""
+    if isinstance(cost, float) and 0 <= cost < inf:
+        cost = ceil(cost)
+    check_cost(cost)
+    return cost
 
 
 class Stack:

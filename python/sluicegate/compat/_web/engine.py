@@ -10,7 +10,6 @@ from email.utils import parsedate_to_datetime
 from math import ceil
 from typing import Any, NamedTuple
 
-from sluicegate._native import check_cost
 from sluicegate.compat._native import Fields, Tally, tally
 
 from ..limits import RateLimitItem
@@ -18,7 +17,7 @@ from ..limits.errors import ConfigurationError
 from ..limits.storage import SCHEMES, MemoryStorage, Storage, storage_from_string
 from ..limits.storage.memory import AppStorage, BuiltIn
 from ..limits.strategies import STRATEGIES, RateLimiter
-from .declared import Check, Declared, Decorations, checks_of, plain
+from .declared import Check, Declared, Decorations, checks_of, plain, whole_cost
 
 MAX_BACKEND_CHECKS = 5
 """The wait before a failed storage is tried again doubles this many times, and starts over."""
@@ -145,7 +144,7 @@ class Engine:
             else:
                 args = self._identifiers(check, key, request, method, endpoint)
             if type(cost) is not int:
-                check_cost(cost := cost(request) if callable(cost) else cost)
+                cost = whole_cost(cost(request) if callable(cost) else cost)
             if earlier and _is_paid(earlier, check, args, cost):
                 continue
             try:
