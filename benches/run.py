@@ -1,4 +1,4 @@
-"""Runs sluicegate beside its peers, and prints the table of docs/performance.md.
+"""Runs sluicegate beside its peers, and prints the figures in docs/performance.md.
 
 Name some parts to run only those. "servers" needs wrk, and runs only when it is named.
 """
