@@ -30,6 +30,8 @@ impl Notices {
     #[cold]
     pub fn failed(&self, cause: String) {
         self.cause.with(|last| *last = cause);
+        // A recovery that nobody has heard of yet would be said last, and be untrue.
+        self.unsaid.fetch_and(!(Event::Recovered as u32), Relaxed);
         self.note(Event::Failed);
     }
 
@@ -73,5 +75,21 @@ impl Notices {
             }
             Event::Recovered => "the store has recovered".into(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_line_gives_the_present_state() {
+        let notices = Notices::default();
+        notices.note(Event::Recovered);
+        notices.failed("down".into());
+        assert_eq!(notices.take(), ["down; on_error applies meanwhile"]);
+        notices.failed("down".into());
+        notices.note(Event::Recovered);
+        assert_eq!(notices.take()[1], "the store has recovered");
     }
 }

@@ -40,6 +40,13 @@ def test_keys_have_the_prefix_the_version_and_an_expiry_but_not_the_client(fleet
     assert [round(server.admin.pttl(key), -4) for key in (first, second)] == [3_600_000, 120_000]
 
 
+@pytest.mark.parametrize("command", ["hset", "pexpire", "del"])
+def test_a_user_who_lacks_a_write_finds_out_at_the_start_and_leaves_no_key(fleet, command):
+    server = fleet.start(f"user app on >sesame ~* +@all -{command}")
+    assert refuses(server.url.replace("//", "//app:sesame@"), "can't run this|no permissions")
+    wait_for(lambda: not server.admin.keys())
+
+
 def test_passwords_and_acl_users(fleet, caplog):
     commands = "+eval +evalsha +time +hget +hset +pttl +pexpire +del"
     users = [f"user app on >open/sesame@ ~sluicegate:* {commands}", "user weak on >sesame ~* +ping"]

@@ -72,6 +72,14 @@ def test_a_full_server(fleet, connect, caplog):
     limiter = connect(server.port)
     server.admin.config_set("maxmemory", 1)
     assert passed(limiter) == 5 and "OOM" in caplog.text
+
+    def refusals_by_the_server():
+        limiter.allow("meanwhile")
+        return server.admin.info("errorstats")["errorstat_OOM"]["count"]
+
+    # It stays one outage for as long as the server is full.
+    wait_for(lambda: refusals_by_the_server() > 3)
+    assert len(caplog.messages) == 1
     server.admin.config_set("maxmemory", 0)
     wait_for_recovery(limiter, caplog)
     assert server.admin.dbsize() == 0

@@ -13,10 +13,14 @@ local EXACT, LONGEST, DAY = 2 ^ 53, 2 ^ 60, 86400e6
 local request = ARGV[1]
 local action, is_given, now, cursor = unpack('<BBd', request)
 if action == PROBE then
-  redis.call('PEXPIRE', KEYS[1], 1) -- A user who may not set expiries finds out at the start.
+  -- First, since a full server refuses only a script that has not yet written.
   redis.call('HSET', KEYS[1], '', '')
+  -- A user who may not do one of these finds out at the start, and leaves no key.
+  local expiry = redis.pcall('PEXPIRE', KEYS[1], 1)
+  redis.call('DEL', KEYS[1])
+  return type(expiry) == 'table' and expiry or ''
 end
-if action >= RESET then
+if action == RESET then
   for _, key in ipairs(KEYS) do
     redis.call('DEL', key)
   end
