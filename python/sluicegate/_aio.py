@@ -75,12 +75,13 @@ class AsyncReservation:
 
     async def settle(self, actual: float) -> None:
         """Books the true cost: a debt if it is more than was reserved, and else a refund."""
-        booking = call(self._reservation.settle, actual)
-        await (finishing(booking) if self._is_remote else booking)
+        await self._book(call(self._reservation.settle, actual))
 
     async def release(self) -> None:
         """Frees the concurrency slots, as leaving an `async with` block does."""
-        booking = call(self._reservation.release)
+        await self._book(call(self._reservation.release))
+
+    async def _book(self, booking: Coroutine[Any, Any, None]) -> None:
         await (finishing(booking) if self._is_remote else booking)
 
     async def __aenter__(self) -> AsyncReservation:

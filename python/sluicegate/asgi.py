@@ -10,6 +10,7 @@ from sluicegate._gate.asgi import (
     Scope,
     Send,
     method_of,
+    path_of,
     serve,
 )
 from sluicegate._gate.limit import MESSAGE
@@ -24,8 +25,7 @@ class Gate(PathGate[AsgiApp], AsgiGate[AsgiApp]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
-        path, root = scope["path"], scope.get("root_path", "")
-        path = path.removeprefix(root) if path.startswith(root + "/") else path
+        path = path_of(scope, scope.get("root_path", ""))
         visit = scope["sluicegate"] = AsgiVisit(True, send)
         visit.plan = self._plan(path, method_of(scope))
         if scope["type"] == "websocket":

@@ -19,6 +19,7 @@ from starlette.routing import Host, Mount, Router, WebSocketRoute, compile_path
 from starlette.types import ASGIApp, Scope
 
 from sluicegate._fastapi.depends import provide
+from sluicegate._gate.asgi import path_of
 from sluicegate._gate.plan import Route
 
 MakeHook = Callable[[int, ASGIApp], ASGIApp]
@@ -63,9 +64,7 @@ class RouteMap:
     def choose(placements: list[Placement], scope: Scope, root_path: str) -> Placement:
         if len(placements) == 1:
             return placements[0]
-        path = scope["path"]
-        if path.startswith(root_path + "/"):
-            path = path.removeprefix(root_path)
+        path = path_of(scope, root_path)
         return next((found for found in placements if found.pattern.match(path)), placements[0])
 
     def _visit_router(self, router: Router, host: str, prefix: str, groups: list[Any]) -> None:

@@ -182,6 +182,12 @@ class AsgiGate(BaseGate[App]):
         return cast("AsgiApp | None", response)
 
 
+def path_of(scope: Scope, root_path: str) -> str:
+    """The path as an app under `root_path` routes it."""
+    path: str = scope["path"]
+    return path.removeprefix(root_path) if path.startswith(root_path + "/") else path
+
+
 def method_of(scope: Scope) -> str:
     method: str = scope.get("method", "GET")
     if method != "OPTIONS":

@@ -77,11 +77,10 @@ class AsyncVisit(Visit):
                     self.book(True)
 
     def book_settlement(self) -> None:
-        if not hasattr(self, "is_remote"):
-            self.book(False)
-        elif self.is_open:
-            pass  # It goes with the freeing of the slots, in one round trip.
-        elif _errands.running_loop():
+        is_remote = hasattr(self, "is_remote")
+        if is_remote and self.is_open:
+            return  # It goes with the freeing of the slots, in one round trip.
+        if is_remote and _errands.running_loop():
             _errands.in_background(_errands.call(self.book, False))
         else:
             self.book(False)

@@ -98,9 +98,13 @@ class Plan:
         return checks_of(self._defaults, None) + explicit
 
 
-def unless_static(endpoint: str) -> str:
+def is_static(endpoint: str) -> bool:
     """Flask's static files are never limited."""
-    return "" if endpoint.rpartition(".")[2] == "static" else endpoint
+    return endpoint.rpartition(".")[2] == "static"
+
+
+def unless_static(endpoint: str) -> str:
+    return "" if is_static(endpoint) else endpoint
 
 
 def _overrides(checks: list[Check]) -> bool:

@@ -14,7 +14,7 @@ from werkzeug.routing import RequestRedirect
 
 from .._web.declared import Check, checks_of
 from ..limits.storage import MemoryStorage
-from ._plans import Plan
+from ._plans import Plan, is_static
 from .constants import ConfigVars
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ def _sections(
     for rule in rules:
         found = []
         for verb in sorted(rule.methods or ["GET"]):
-            if method in (None, verb) and rule.endpoint.split(".")[-1] != "static":
+            if method in (None, verb) and not is_static(rule.endpoint):
                 with current_app.test_request_context(rule.rule, method=verb):
                     plan = Plan(limiter, current_app, rule.endpoint, verb)
                     own = [limit for stack in plan.stacks for limit in stack.limits]
