@@ -6,7 +6,9 @@ pub mod clock;
 pub mod decision;
 pub mod http;
 pub mod key;
+pub mod policy;
 pub mod rate;
+pub mod replay;
 pub mod rule;
 pub mod store;
 

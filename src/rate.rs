@@ -26,7 +26,7 @@ pub fn parse(rate: &str, algorithm: Kind) -> Result<Vec<Rule>, String> {
             1 => invalid(why),
             _ => invalid(format!("in {text:?}, {why}")),
         })?;
-        rules.push(rule.apart_from(&rules));
+        rules.push(rule.under(algorithm).apart_from(&rules));
     }
     if !rules.iter().all(|rule| rule.kind == Kind::Concurrent) {
         rules.iter_mut().for_each(|rule| rule.counts_requests = rule.kind == Kind::Concurrent);

@@ -1,5 +1,7 @@
 //! One rule of a rate: how many tokens, over what span, counted by which algorithm.
 
+use std::sync::Arc;
+
 use crate::clock::{Micros, SECOND};
 
 pub const MAX_AMOUNT: u64 = 1_000_000_000_000_000;
@@ -75,6 +77,10 @@ pub struct Rule {
     share_of_a_token: u64,
     /// Set on a concurrency rule beside others: those count the cost, and this the requests.
     pub counts_requests: bool,
+    /// What a plain rule means in the rate that this one is part of.
+    pub algorithm: Kind,
+    /// The override that this rule was read from, if it is not the limit's own.
+    pub overriding: Option<Arc<str>>,
     /// As the user wrote it.
     pub text: String,
 }
@@ -99,6 +105,8 @@ impl Rule {
             id,
             share_of_a_token,
             counts_requests: false,
+            algorithm: kind,
+            overriding: None,
             text,
         })
     }
@@ -145,6 +153,10 @@ impl Rule {
             Kind::Concurrent => u16::MAX,
             _ => (((self.limit - remaining) * self.share_of_a_token) >> 48) as u16,
         }
+    }
+
+    pub fn under(self, algorithm: Kind) -> Rule {
+        Rule { algorithm, ..self }
     }
 
     /// Gives this rule usage of its own, beside `earlier` ones of the same kind and span.

@@ -64,6 +64,10 @@ class AsyncLimiter:
         """Forgets this key's usage."""
         await call(self._limiter.reset, key)
 
+    async def override(self, key: _Key | None, rate: str | None) -> None:
+        """Gives one key its own rate in every process. `None` ends that."""
+        await call(self._limiter.override, key, rate)
+
 
 class AsyncReservation:
     """A `Reservation` whose methods are awaited."""

@@ -138,6 +138,8 @@ class Limiter:
         """Takes the tokens, and any concurrency slot, or raises `RateLimitExceeded`."""
     def reset(self, key: _Key | None = None) -> None:
         """Forgets this key's usage."""
+    def override(self, key: _Key | None, rate: str | None) -> None:
+        """Gives one key its own rate in every process, keeping its usage. `None` ends that."""
     @property
     def aio(self) -> AsyncLimiter:
         """The same methods as coroutines."""

@@ -1,6 +1,7 @@
 //! The HTTP side of a gate: who the client is, and what a response says about its limits.
 
 pub mod address;
+pub mod advice;
 pub mod fields;
 pub mod problem;
 

@@ -27,6 +27,7 @@ struct Parcel {
     store: Store,
     action: Action<'static>,
     orders: Vec<Order>,
+    override_text: String,
     charges: Vec<(Vec<Rule>, Digest, u64)>,
 }
 
@@ -88,12 +89,20 @@ impl Errand {
     /// Leaves the request to be run, and returns the error that unwinds to `attempt`.
     pub fn leave(&mut self, remote: &Arc<Remote>, (store, action, charges): Request) -> PyErr {
         self.may_hold_slots = matches!(action, Action::Hold(_));
-        let (action, orders) = match action {
-            Action::Take => (Action::Take, &[][..]),
-            Action::Peek => (Action::Peek, &[][..]),
-            Action::Reset => (Action::Reset, &[][..]),
-            Action::Hold(holder) => (Action::Hold(holder), &[][..]),
-            Action::Each(orders) => (Action::Each(&[]), orders),
+        let (mut orders, mut override_text) = Default::default();
+        let action = match action {
+            Action::Take => Action::Take,
+            Action::Peek => Action::Peek,
+            Action::Reset => Action::Reset,
+            Action::Hold(holder) => Action::Hold(holder),
+            Action::Each(borrowed) => {
+                orders = borrowed.into();
+                Action::Each(&[])
+            }
+            Action::Override(borrowed) => {
+                override_text = borrowed.into();
+                Action::Override("")
+            }
         };
         let charges = charges
             .iter()
@@ -103,7 +112,8 @@ impl Errand {
             remote: remote.clone(),
             store: store.clone(),
             action,
-            orders: orders.into(),
+            orders,
+            override_text,
             charges,
         });
         WouldWait::new_err(())
@@ -137,6 +147,7 @@ impl Parcel {
     fn action(&self) -> Action<'_> {
         match self.action {
             Action::Each(_) => Action::Each(&self.orders),
+            Action::Override(_) => Action::Override(&self.override_text),
             action => action,
         }
     }

@@ -23,9 +23,9 @@ type AnyKey<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 /// Limits each key to a rate, such as "100/minute" or "10/second; 10k/month".
 #[pyclass(frozen, subclass, weakref, module = "sluicegate")]
 pub struct Limiter {
-    store: PyStore,
-    rules: Arc<[Rule]>,
-    digest: Digest,
+    pub store: PyStore,
+    pub rules: Arc<[Rule]>,
+    pub digest: Digest,
     no_key: Digest,
     keep_gil: bool,
     has_slots: bool,
@@ -59,7 +59,7 @@ impl Limiter {
     }
 
     #[inline(always)]
-    fn digest_of(&self, key: AnyKey) -> PyResult<Digest> {
+    pub fn digest_of(&self, key: AnyKey) -> PyResult<Digest> {
         match key {
             Some(key) => key::digest(self.digest, key),
             None => Ok(self.no_key),
@@ -82,11 +82,10 @@ impl Limiter {
         py: Python<'_>,
         action: Action,
         tokens: u64,
-        key: AnyKey,
+        key: Digest,
         report: &mut impl Report,
     ) -> PyResult<bool> {
         self.check_slots(action)?;
-        let key = self.digest_of(key)?;
         self.store.apply(
             py,
             self.keep_gil,
@@ -99,7 +98,7 @@ impl Limiter {
     /// One copy of the fastest path serves every method that returns a bool.
     #[inline(never)]
     fn take(&self, py: Python<'_>, tokens: u64, key: AnyKey) -> PyResult<bool> {
-        self.apply(py, Action::Take, tokens, key, &mut ())
+        self.apply(py, Action::Take, tokens, self.digest_of(key)?, &mut ())
     }
 
     #[inline(never)]
@@ -110,9 +109,9 @@ impl Limiter {
         tokens: u64,
         key: AnyKey,
     ) -> PyResult<Decision> {
-        let mut outcomes = Outcomes::new();
+        let (key, mut outcomes) = (self.digest_of(key)?, Outcomes::new());
         self.apply(py, action, tokens, key, &mut outcomes)?;
-        Ok(Decision::new(&self.rules, &outcomes))
+        Ok(Decision::new(outcomes.rules(key, &self.rules), &outcomes))
     }
 }
 
@@ -214,18 +213,26 @@ impl Limiter {
         if timeout != Some(0.0) {
             return Err(PyValueError::new_err("timeout must be 0: a reservation does not wait"));
         }
-        Reservation::take(
-            py,
-            &self.store,
-            &self.rules,
-            Claim::new(self.digest_of(key)?, tokens.or_one()),
-        )
+        let claim = Claim::new(self.rules.clone(), self.digest_of(key)?, tokens.or_one());
+        Reservation::take(py, &self.store, claim)
     }
 
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
         self.decision(py, Action::Reset, 0, key).map(drop)
+    }
+
+    /// Gives one key its own rate in every process, keeping its usage. `None` ends that.
+    #[pyo3(name = "override", signature = (key, rate))]
+    fn override_rate(&self, py: Python<'_>, key: AnyKey, rate: AnyKey) -> PyResult<()> {
+        let rules = rate.map(|rate| args::rules(rate, None)).transpose()?.unwrap_or_default();
+        if rate::has_slots(&rules) && !self.has_slots {
+            return Err(PyValueError::new_err(
+                "an override can have a concurrency rule only where the limiter's own rate has one",
+            ));
+        }
+        self.decision(py, Action::Override(&rate::text(&rules)), 0, key).map(drop)
     }
 
     /// The same methods as coroutines.

@@ -3,8 +3,11 @@
 mod algorithms;
 mod args;
 mod budget;
+mod cli;
+mod client;
 mod clock;
 mod compat;
+mod database;
 mod decision;
 mod errand;
 mod key;
@@ -39,7 +42,10 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
-        super::compat::register(module)
+        super::cli::register(module)?;
+        super::client::register(module)?;
+        super::compat::register(module)?;
+        super::database::register(module)
     }
 
     #[pymodule_export]

@@ -1,7 +1,5 @@
 //! `Reservation`.
 
-use std::sync::Arc;
-
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -12,7 +10,6 @@ use super::decision::Decision;
 use super::errand::WouldWait;
 use super::store::PyStore;
 use crate::claim::{Claim, Orders};
-use crate::rule::Rule;
 use crate::store::{Action, Outcomes, leases};
 
 pyo3::create_exception!(
@@ -26,50 +23,50 @@ pyo3::create_exception!(
 #[pyclass(module = "sluicegate")]
 pub struct Reservation {
     store: PyStore,
-    rules: Arc<[Rule]>,
     claim: Claim,
 }
 
 impl Reservation {
-    pub fn take(
-        py: Python<'_>,
-        store: &PyStore,
-        rules: &Arc<[Rule]>,
-        mut claim: Claim,
-    ) -> PyResult<Self> {
-        let charges = [claim.charge(rules)];
-        if !store.apply(py, true, Action::Hold(leases::holder()), &charges, &mut claim.outcomes)? {
-            let decision = Decision::new(rules, &claim.outcomes);
-            let error =
-                RateLimitExceeded::new_err(format!("rate limit exceeded: {}", decision.rule()));
-            error.value(py).setattr("decision", decision)?;
-            return Err(error);
+    pub fn take(py: Python<'_>, store: &PyStore, mut claim: Claim) -> PyResult<Self> {
+        let mut answer = Outcomes::new();
+        let action = Action::Hold(leases::holder());
+        let fits = store.apply(py, true, action, &[claim.charge()], &mut answer)?;
+        Claim::note_answer([&mut claim], &answer);
+        if !fits {
+            return Err(exceeded(py, &claim));
         }
-        claim.hold_slots(&store.store, rules);
-        Ok(Reservation { store: store.clone_ref(py), rules: rules.clone(), claim })
+        claim.hold_slots(&store.store);
+        Ok(Reservation { store: store.clone_ref(py), claim })
     }
 
     fn send(&mut self, py: Python<'_>, leaving: bool) -> PyResult<()> {
-        send_orders(py, &self.store, &mut [(&mut self.claim, &self.rules)], leaving)
+        send_orders(py, &self.store, &mut [&mut self.claim], leaving)
     }
+}
+
+/// The error for a claim that was refused.
+pub fn exceeded(py: Python<'_>, claim: &Claim) -> PyErr {
+    let decision = Decision::new(&claim.rules, &claim.outcomes);
+    let error = RateLimitExceeded::new_err(format!("rate limit exceeded: {}", decision.rule()));
+    error.value(py).setattr("decision", decision).err().unwrap_or(error)
 }
 
 /// Tells the store what is due on `claims`, in one call.
 pub fn send_orders(
     py: Python<'_>,
     store: &PyStore,
-    claims: &mut [(&mut Claim, &[Rule])],
+    claims: &mut [&mut Claim],
     leaving: bool,
 ) -> PyResult<()> {
-    let due = || claims.iter().filter(|(claim, _)| claim.is_due(leaving));
-    let orders: Orders = due().flat_map(|(claim, rules)| claim.orders(rules, leaving)).collect();
-    let charges: Vec<_> = due().map(|(claim, rules)| claim.charge(rules)).collect();
+    let due = || claims.iter().filter(|claim| claim.is_due(leaving));
+    let orders: Orders = due().flat_map(|claim| claim.orders(leaving)).collect();
+    let charges: Vec<_> = due().map(|claim| claim.charge()).collect();
     if charges.is_empty() {
         return Ok(());
     }
     let result = store.apply(py, true, Action::Each(&orders), &charges, &mut Outcomes::new());
     if !result.as_ref().is_err_and(|error| error.is_instance_of::<WouldWait>(py)) {
-        claims.iter_mut().for_each(|(claim, _)| claim.sent(leaving));
+        claims.iter_mut().for_each(|claim| claim.sent(leaving));
     }
     result.map(drop)
 }
@@ -96,7 +93,7 @@ impl Reservation {
     /// How things stood just after the tokens were taken.
     #[getter]
     fn decision(&self) -> Decision {
-        Decision::new(&self.rules, &self.claim.outcomes)
+        Decision::new(&self.claim.rules, &self.claim.outcomes)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

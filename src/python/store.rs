@@ -194,8 +194,8 @@ impl PyStore {
         let Options { on_error, prefetch, .. } = *options;
         let mut named = None;
         let backend = options.backend(py, &mut named)?;
-        let opened =
-            PyStore { store: Store { backend, clock, on_error, prefetch }, callable, named };
+        let store = Store { backend, clock, on_error, prefetch, frees_slots: false };
+        let opened = PyStore { store, callable, named };
         opened.log_notices(py)?;
         Ok(opened)
     }
@@ -242,7 +242,7 @@ impl PyStore {
             let mut errand = errand.map(|errand| errand.try_borrow_mut(py)).transpose()?;
             let fits = if let Some(answer) = errand.as_mut().and_then(|errand| errand.take_answer())
             {
-                answer.map(|outcomes| report.fill(&outcomes))
+                answer.map(|outcomes| report.fill(outcomes))
             } else if let Some(fits) = store.try_apply(action, charges, report) {
                 Ok(fits)
             } else if let Some(errand) = &mut errand {
@@ -305,7 +305,9 @@ impl PyStore {
     #[new]
     #[pyo3(signature = (**options))]
     fn new(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
-        PyStore::open(py, &Options::read(options)?)
+        let mut opened = PyStore::open(py, &Options::read(options)?)?;
+        opened.store.frees_slots = true;
+        Ok(opened)
     }
 
     /// Whether its calls go over the network.

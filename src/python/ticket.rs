@@ -18,7 +18,6 @@ use super::store::PyStore;
 use crate::claim::Claim;
 use crate::http::{self, Layer, problem};
 use crate::rate;
-use crate::rule::Rule;
 use crate::store::{Action, Charge, Outcomes, leases};
 
 /// What a request asks of one limit, and what the limit's rules said.
@@ -29,16 +28,12 @@ struct Spend {
 }
 
 impl Spend {
-    fn charge(&self) -> Charge<'_> {
-        self.claim.charge(&self.rate.get().0)
-    }
-
     fn store(&self) -> &PyStore {
         self.budget.get().store.get()
     }
 
     fn layers(&self) -> impl Iterator<Item = Layer<'_>> {
-        let (name, rules) = (self.budget.get().name.as_deref(), &self.rate.get().0);
+        let (name, rules) = (self.budget.get().name.as_deref(), &self.claim.rules);
         rules.iter().zip(&self.claim.outcomes).map(move |(rule, outcome)| Layer {
             name,
             has_siblings: rules.len() > 1,
@@ -99,7 +94,8 @@ impl Ticket {
             let cost = whole("cost", &cost)?;
             if paid.is_none_or(|paid| paid < cost) {
                 let tokens = cost - paid.unwrap_or(0);
-                self.spends.push(Spend { budget, rate, claim: Claim::new(key, tokens) });
+                let claim = Claim::new(rate.get().0.clone(), key, tokens);
+                self.spends.push(Spend { budget, rate, claim });
             }
             Ok(())
         })
@@ -115,7 +111,8 @@ impl Ticket {
             let together = (1..pending.len()).find(repeats).unwrap_or(pending.len());
             let batch = &mut pending[..together];
             let mut outcomes = Outcomes::new();
-            let charges: SmallVec<[Charge; 4]> = batch.iter().map(Spend::charge).collect();
+            let charges: SmallVec<[Charge; 4]> =
+                batch.iter().map(|spend| spend.claim.charge()).collect();
             let has_slots = batch.iter().any(|spend| rate::has_slots(&spend.rate.get().0));
             let action =
                 match has_slots || batch.iter().any(|spend| spend.budget.get().is_refundable()) {
@@ -124,15 +121,11 @@ impl Ticket {
                 };
             let fits = batch[0].store().apply(py, true, action, &charges, &mut outcomes)?;
             drop(charges);
-            let mut outcomes = outcomes.into_iter();
-            for spend in batch {
-                spend.claim.outcomes.extend(outcomes.by_ref().take(spend.rate.get().0.len()));
-                if fits && has_slots {
-                    spend
-                        .claim
-                        .hold_slots(&spend.budget.get().store.get().store, &spend.rate.get().0);
-                }
-                self.is_open |= fits && (has_slots || spend.budget.get().count_if.is_some());
+            Claim::note_answer(batch.iter_mut().map(|spend| &mut spend.claim), &outcomes);
+            for Spend { budget, claim, .. } in batch.iter_mut().filter(|_| fits) {
+                let budget = budget.get();
+                self.is_open |= claim.hold_slots(&budget.store.get().store);
+                self.is_open |= budget.count_if.is_some();
             }
             if !fits {
                 self.spends.truncate(self.charged + together);
@@ -292,14 +285,14 @@ impl Ticket {
             let stood_in = |claim: &Claim| claim.outcomes.iter().any(|outcome| outcome.stood_in);
             let (store, to_stand_in) =
                 (first.budget.get().store.clone_ref(py), stood_in(&first.claim));
-            let mut claims: Vec<(&mut Claim, &[Rule])> = Vec::new();
-            for Spend { budget, rate, claim } in charged.iter_mut() {
+            let mut claims: Vec<&mut Claim> = Vec::new();
+            for Spend { budget, claim, .. } in charged.iter_mut() {
                 let belongs = budget.get().store.is(&store) && stood_in(claim) == to_stand_in;
                 if belongs
                     && claim.is_due(leaving)
-                    && claims.iter().all(|(other, _)| other.key != claim.key)
+                    && claims.iter().all(|other| other.key != claim.key)
                 {
-                    claims.push((claim, &rate.get().0));
+                    claims.push(claim);
                 }
             }
             send_orders(py, store.get(), &mut claims, leaving)?;
@@ -311,7 +304,7 @@ impl Ticket {
     #[getter]
     fn decision(&self) -> PyResult<Decision> {
         let (spend, _) = self.refusal()?;
-        Ok(Decision::new(&spend.rate.get().0, &spend.claim.outcomes))
+        Ok(Decision::new(&spend.claim.rules, &spend.claim.outcomes))
     }
 
     /// The value of `Retry-After`, if waiting would help.

@@ -33,7 +33,7 @@ impl Store {
         Ok(match (self.on_error, action) {
             // The charge is out of reach, and expires by itself.
             (_, Action::Each(_)) => Outcomes::new(),
-            (OnError::Raise, _) => return Err(error),
+            (OnError::Raise, _) | (_, Action::Override(_)) => return Err(error),
             (OnError::Allow, _) => {
                 rules.map(|rule| Outcome { fits: true, remaining: rule.limit, ..unknown }).collect()
             }

@@ -1,10 +1,13 @@
 //! Applying operations to sharded tables, wherever their memory lies.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use smallvec::SmallVec;
 
 use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
-use super::{Action, Charge, Report};
+use super::{Action, Charge, Report, StoreError};
 use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
 use crate::clock::{Clock, Micros, NEVER};
 use crate::decision::Outcome;
@@ -32,6 +35,13 @@ pub trait Shards {
     /// Never goes back from one holder of a shard to the next.
     fn now(&self) -> Micros;
     fn notices(&self) -> &Notices;
+    /// Not zero once any key has had an override.
+    fn override_flag(&self) -> &AtomicU64;
+
+    #[inline(always)]
+    fn has_overrides(&self) -> bool {
+        self.override_flag().load(Relaxed) != 0
+    }
 }
 
 /// How many shards `bytes` are split into.
@@ -79,7 +89,7 @@ fn try_apply_layers<S: Shards, R: Report>(
         })
     };
     Ok(match action {
-        Action::Peek | Action::Each(_) => pass(action),
+        Action::Peek | Action::Each(_) | Action::Override(_) => pass(action),
         Action::Take | Action::Hold(_) => pass(Action::Peek) && pass(action),
         Action::Reset => {
             charges.iter().for_each(|charge| tables.of(charge.key).forget(charge.key));
@@ -104,6 +114,39 @@ pub fn try_take_each<S: Shards>(
         fits.push(visit.take(tables.of(key), rule, key, tokens, &mut ()));
     }
     Ok(())
+}
+
+/// Where a key's override lies: in its shard, but out of the way of a reset.
+fn override_place(key: Digest) -> Digest {
+    Digest(!key.0, key.1)
+}
+
+/// An override's state is its text, padded with zeros.
+pub fn try_read_override(shards: &impl Shards, key: Digest) -> Result<Option<Arc<str>>, Busy> {
+    let mut table = shards.try_lock(shard_of(shards, key))?;
+    let text = table.read(Id::of_no_rule(override_place(key))).map(bytemuck::cast_slice);
+    Ok(text.map(|text| String::from_utf8_lossy(text).trim_end_matches('\0').into()))
+}
+
+pub fn try_override<S: Shards>(
+    shards: &S,
+    clock: &Clock,
+    key: Digest,
+    text: &str,
+) -> Result<Result<bool, StoreError>, Busy> {
+    shards.before_locking();
+    let mut table = shards.try_lock(shard_of(shards, key))?;
+    if text.is_empty() {
+        table.forget(override_place(key));
+        return Ok(Ok(true));
+    }
+    shards.override_flag().store(1, Relaxed);
+    let mut state = vec![0; text.len().div_ceil(8).max(3)];
+    bytemuck::cast_slice_mut(&mut state)[..text.len()].copy_from_slice(text.as_bytes());
+    let visit = Visit::new(shards, clock);
+    let dropped = table.pin(Id::of_no_rule(override_place(key)), &state, visit.now);
+    let full = "the store has no room for another override; end some, or raise max_memory";
+    Ok(dropped.map(|keys| visit.count_evicted(keys)).map(|()| true).ok_or(StoreError(full.into())))
 }
 
 /// Several shards, locked together.

@@ -1,5 +1,7 @@
 //! The store in this process's own memory.
 
+use std::sync::atomic::AtomicU64;
+
 use memmap2::MmapMut;
 
 use super::local::{self, Busy, Shards};
@@ -18,6 +20,7 @@ pub struct Memory {
     pub secret: Digest,
     pub max_bytes: u64,
     notices: Notices,
+    override_flag: AtomicU64,
     boot_time: Micros,
     shard_words: usize,
     shards: Box<[Striped<Option<Box<Heap>>>]>,
@@ -30,6 +33,7 @@ impl Memory {
             secret: Digest::random(),
             max_bytes,
             notices: Notices::default(),
+            override_flag: AtomicU64::new(0),
             boot_time: clock::boot_time(),
             shard_words: (max_bytes / 8 / count as u64).min(table::MAX_WORDS as u64) as usize,
             shards: (0..count).map(|shard| Striped::new(shard, None)).collect(),
@@ -65,6 +69,11 @@ impl Shards for Memory {
     #[inline(always)]
     fn notices(&self) -> &Notices {
         &self.notices
+    }
+
+    #[inline(always)]
+    fn override_flag(&self) -> &AtomicU64 {
+        &self.override_flag
     }
 }
 

@@ -1,5 +1,6 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 
+pub mod database;
 mod failover;
 pub mod leases;
 mod local;
@@ -7,14 +8,14 @@ mod location;
 mod lock;
 mod memory;
 mod notice;
+mod overrides;
 pub mod redis;
 pub mod remote;
+mod report;
 pub mod shared;
 mod table;
 
 use std::sync::Arc;
-
-use smallvec::SmallVec;
 
 use crate::algorithm::Op;
 use crate::clock::Clock;
@@ -28,11 +29,15 @@ pub use location::Location;
 use lock::persist;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
-use remote::{Call, Failure, Remote};
+use overrides::Overridden;
+use remote::{Call, Failure, Remote, answer_the_rest};
+pub use report::{Outcomes, Report, all_fit};
 use shared::{Shared, Vigil};
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
 const KEYS_IN_ONE_STAY: usize = 256;
+/// A cluster tells of one key's override at a time.
+const MAX_OVERRIDE_CHANGES: usize = 32;
 
 /// Tokens for one key of one limit. No two charges of a call may have the same key.
 #[derive(Clone, Copy)]
@@ -40,6 +45,13 @@ pub struct Charge<'a> {
     pub rules: &'a [Rule],
     pub key: Digest,
     pub tokens: u64,
+}
+
+impl Charge<'_> {
+    /// The override that the rules were read from. Empty if they are the limit's own.
+    pub fn override_text(&self) -> &str {
+        self.rules[0].overriding.as_deref().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +63,8 @@ pub enum Action<'a> {
     /// An order for each rule of each charge, none of which can be refused.
     Each(&'a [Order]),
     Reset,
+    /// Gives the one charge's key this rate, or with empty text ends its override.
+    Override(&'a str),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,43 +78,6 @@ pub struct Order {
 impl Order {
     pub fn refund(taken: &Outcome, tokens: u64) -> Order {
         Order { op: Op::Refund(taken.receipt), tokens, stood_in: taken.stood_in }
-    }
-}
-
-/// Receives an outcome for each rule of each charge, in order. `()` asks for none, which is faster.
-pub trait Report: Default + Send {
-    const DETAILS: bool;
-    fn push(&mut self, outcome: Outcome);
-    fn clear(&mut self);
-
-    /// Reports all of `outcomes`, and returns whether they all fit.
-    fn fill(&mut self, outcomes: &Outcomes) -> bool {
-        outcomes.iter().for_each(|outcome| self.push(*outcome));
-        all_fit(outcomes)
-    }
-}
-
-pub type Outcomes = SmallVec<[Outcome; 2]>;
-
-pub fn all_fit(outcomes: &Outcomes) -> bool {
-    outcomes.iter().all(|outcome| outcome.fits)
-}
-
-impl Report for () {
-    const DETAILS: bool = false;
-    fn push(&mut self, _: Outcome) {}
-    fn clear(&mut self) {}
-}
-
-impl Report for Outcomes {
-    const DETAILS: bool = true;
-
-    fn push(&mut self, outcome: Outcome) {
-        SmallVec::push(self, outcome);
-    }
-
-    fn clear(&mut self) {
-        SmallVec::clear(self);
     }
 }
 
@@ -121,6 +98,8 @@ pub struct Store {
     pub on_error: OnError,
     /// How many tokens to take from a remote store at once.
     pub prefetch: u64,
+    /// Whether the caller will free any slots that an override adds to its takes.
+    pub frees_slots: bool,
 }
 
 /// One call to one store, among others that go out together.
@@ -128,18 +107,23 @@ pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
 
 impl Action<'_> {
     /// What this means for the `nth` rule of a call, whose charge is for `tokens`.
-    fn op(self, nth: usize, rule: &Rule, tokens: u64) -> (Op, u64) {
+    pub fn op(self, nth: usize, rule: &Rule, tokens: u64) -> (Op, u64) {
         match self {
             Action::Each(orders) => (orders[nth].op, orders[nth].tokens),
             Action::Hold(holder) if rule.kind == Kind::Concurrent => {
                 (Op::Hold(holder), rule.cost(tokens))
             }
             Action::Take | Action::Hold(_) => (Op::Take, tokens),
-            Action::Peek | Action::Reset => (Op::Peek, rule.cost(tokens)),
+            Action::Peek | Action::Reset | Action::Override(_) => (Op::Peek, rule.cost(tokens)),
         }
     }
 
-    fn takes(self) -> bool {
+    /// Orders go by the rules that their tokens were taken under.
+    pub fn heeds_overrides(self) -> bool {
+        matches!(self, Action::Take | Action::Hold(_) | Action::Peek)
+    }
+
+    pub fn takes(self) -> bool {
         matches!(self, Action::Take | Action::Hold(_))
     }
 
@@ -149,7 +133,7 @@ impl Action<'_> {
 }
 
 impl Backend {
-    fn address(&self) -> usize {
+    pub fn address(&self) -> usize {
         match self {
             Backend::Memory(memory) => Arc::as_ptr(memory).addr(),
             Backend::Shared(shared) => Arc::as_ptr(shared).addr(),
@@ -184,7 +168,7 @@ impl Store {
         report: &mut impl Report,
     ) -> Option<bool> {
         match &self.backend {
-            Backend::Memory(memory) => {
+            Backend::Memory(memory) if !memory.has_overrides() && action.heeds_overrides() => {
                 local::try_apply(&**memory, &self.clock, action, charges, report).ok()
             }
             _ => self.try_apply_elsewhere(action, charges, report),
@@ -199,15 +183,21 @@ impl Store {
         report: &mut R,
     ) -> Option<bool> {
         match &self.backend {
-            Backend::Shared(shared) if !action.is_for_the_stand_in() => {
-                let fits = local::try_apply(&**shared, &self.clock, action, charges, report);
+            _ if action.is_for_the_stand_in() => None,
+            Backend::Memory(memory) => {
+                self.try_apply_locally(&**memory, action, charges, report).ok()?.ok()
+            }
+            Backend::Shared(shared) => {
+                let fits = self.try_apply_locally(&**shared, action, charges, report);
                 shared.check_for_recovery();
-                fits.ok()
+                fits.ok()?.ok()
             }
             Backend::Remote(remote) => {
-                Some(report.fill(&remote.recall(&self.call(action, charges), R::DETAILS)?))
+                let call = self.overridden_remotely(&remote.overrides, action, charges).ok()?;
+                let fits = report.fill(remote.recall(&self.call(&call, charges), R::DETAILS)?);
+                report.note_overrides(call.overrides);
+                Some(fits)
             }
-            _ => None,
         }
     }
 
@@ -221,17 +211,18 @@ impl Store {
     ) -> Result<bool, StoreError> {
         let outcomes = match &self.backend {
             _ if action.is_for_the_stand_in() => self.stand_in(action, charges),
-            Backend::Memory(_) => return Ok(persist(|| self.try_apply(action, charges, report))),
+            Backend::Memory(memory) => {
+                return persist(|| self.try_apply_locally(&**memory, action, charges, report).ok());
+            }
             Backend::Shared(shared) => {
                 let mut vigil = Vigil::default();
-                let waited = persist(|| {
-                    match local::try_apply(&**shared, &self.clock, action, charges, report) {
+                let waited =
+                    persist(|| match self.try_apply_locally(&**shared, action, charges, report) {
                         Ok(fits) => Some(Ok(fits)),
                         Err(busy) => shared.watch(busy, &mut vigil).err().map(Err),
-                    }
-                });
+                    });
                 match waited {
-                    Ok(fits) => return Ok(fits),
+                    Ok(fits) => return fits,
                     Err(error) => self.fail_over(error, action, charges),
                 }
             }
@@ -239,7 +230,7 @@ impl Store {
                 Store::apply_together(remote, &[(self, action, charges)]).remove(0)
             }
         };
-        Ok(report.fill(&outcomes?))
+        Ok(report.fill(outcomes?))
     }
 
     /// Applies each request, all of whose stores are on `remote`, in one round trip.
@@ -247,25 +238,67 @@ impl Store {
         remote: &Arc<Remote>,
         requests: &[Request],
     ) -> Vec<Result<Outcomes, StoreError>> {
-        let sent = requests.iter().filter(|(_, action, _)| !action.is_for_the_stand_in());
-        let calls: Vec<Call> =
-            sent.map(|(store, action, charges)| store.call(*action, charges)).collect();
-        let mut answers = remote.apply(&calls).into_iter();
-        let result = |&(store, action, charges): &Request| {
-            if action.is_for_the_stand_in() {
-                return Some(store.stand_in(action, charges));
+        let mut answers: Vec<_> = requests.iter().map(|_| None).collect();
+        // A call that finds its override out of date goes again.
+        for _ in 0..MAX_OVERRIDE_CHANGES {
+            let mut sent = Vec::with_capacity(requests.len());
+            let open = requests.iter().zip(&mut answers).filter(|(_, answer)| answer.is_none());
+            for (&(store, action, charges), answer) in open {
+                match store.overridden_remotely(&remote.overrides, action, charges) {
+                    _ if action.is_for_the_stand_in() => {
+                        *answer = Some(store.stand_in(action, charges));
+                    }
+                    Ok(overridden) => sent.push((store, overridden, charges, answer)),
+                    Err(error) => *answer = Some(Err(error)),
+                }
             }
-            Some(answers.next()?.or_else(|failure| match failure {
-                Failure::Outage(why) => store.fail_over(StoreError(why), action, charges),
-                Failure::Misconfigured(why) => Err(StoreError(why)),
-            }))
-        };
-        requests.iter().map_while(result).collect()
+            if sent.is_empty() {
+                break;
+            }
+            let calls: Vec<_> =
+                sent.iter().map(|(store, call, charges, _)| store.call(call, charges)).collect();
+            let results = remote.apply(&calls);
+            drop(calls);
+            for ((store, call, charges, answer), result) in sent.into_iter().zip(results) {
+                *answer = store.answer(remote, call, charges, result);
+            }
+        }
+        let unsettled = || Err(StoreError("this key's override keeps changing".into()));
+        answers.into_iter().map(|answer| answer.unwrap_or_else(unsettled)).collect()
     }
 
-    fn call<'a>(&self, action: Action<'a>, charges: &[Charge<'a>]) -> Call<'a> {
+    /// What a server's result means to the caller. `None` if the call has to go again.
+    fn answer(
+        &self,
+        remote: &Remote,
+        call: Overridden,
+        charges: &[Charge],
+        result: Result<Outcomes, Failure>,
+    ) -> Option<Result<Outcomes, StoreError>> {
+        let mut outcomes = match result {
+            Ok(outcomes) => Ok(outcomes),
+            Err(Failure::Outage(why)) => {
+                self.fail_over(StoreError(why), call.action, &call.charges(charges))
+            }
+            Err(Failure::Misconfigured(why)) => Err(StoreError(why)),
+            Err(Failure::Overridden(texts)) => {
+                texts.iter().for_each(|(key, text)| remote.overrides.learn(*key, text));
+                return None;
+            }
+        };
+        if let Ok(outcomes) = &mut outcomes {
+            outcomes.note_overrides(call.overrides);
+            if let Action::Override(text) = call.action {
+                remote.overrides.learn(charges[0].key, text);
+            }
+        }
+        Some(outcomes)
+    }
+
+    fn call<'a>(&self, call: &'a Overridden, charges: &[Charge<'a>]) -> Call<'a> {
         let given_time = matches!(self.clock, Clock::Given(_)).then(|| self.clock.wall());
-        Call { action, charges: SmallVec::from_slice(charges), given_time, prefetch: self.prefetch }
+        let (action, charges) = (call.action, call.charges(charges));
+        Call { action, charges, given_time, prefetch: self.prefetch }
     }
 
     /// Takes `tokens` for each key in turn, waiting where it must.
@@ -278,28 +311,24 @@ impl Store {
         let mut fits = Vec::with_capacity(keys.len());
         if let Backend::Remote(remote) = &self.backend {
             let charges: Vec<_> = keys.iter().map(|&key| [Charge { rules, key, tokens }]).collect();
-            let known: Vec<_> = charges
-                .iter()
-                .map(|charge| self.try_apply(Action::Take, charge, &mut ()))
-                .collect();
-            let unknown = charges.iter().zip(&known).filter(|(_, known)| known.is_none());
             let requests: Vec<Request> =
-                unknown.map(|(charge, _)| (self, Action::Take, &charge[..])).collect();
-            let mut answers = Store::apply_together(remote, &requests)
+                charges.iter().map(|charge| (self, Action::Take, &charge[..])).collect();
+            let known = charges.iter().map(|charge| self.try_apply(Action::Take, charge, &mut ()));
+            let ask = |unknown: &[Request]| {
+                let answers = Store::apply_together(remote, unknown).into_iter();
+                answers.map(|answer| Ok(all_fit(&answer?))).collect()
+            };
+            return answer_the_rest(&requests, known.map(|known| known.map(Ok)).collect(), ask)
                 .into_iter()
-                .map(|answer| Ok(all_fit(&answer?)));
-            return known
-                .into_iter()
-                .map_while(|known| known.map(Ok).or_else(|| answers.next()))
                 .collect();
         }
         for keys in keys.chunks(KEYS_IN_ONE_STAY) {
             let in_one_stay = match (&self.backend, rules) {
-                (Backend::Memory(memory), [rule]) => {
+                (Backend::Memory(memory), [rule]) if !memory.has_overrides() => {
                     local::try_take_each(&**memory, &self.clock, rule, keys, tokens, &mut fits)
                         .is_ok()
                 }
-                (Backend::Shared(shared), [rule]) => {
+                (Backend::Shared(shared), [rule]) if !shared.has_overrides() => {
                     local::try_take_each(&**shared, &self.clock, rule, keys, tokens, &mut fits)
                         .is_ok()
                 }

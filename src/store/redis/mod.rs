@@ -38,7 +38,7 @@ struct Pending {
     needs_script: bool,
 }
 
-type Reply = Result<Vec<u8>, Failure>;
+type Reply = Result<Value, Failure>;
 
 impl Redis {
     pub fn new(servers: Servers, connector: Box<dyn Connector>) -> Redis {
@@ -118,13 +118,14 @@ impl Redis {
             if call.asking.is_some() {
                 cmd("ASKING").write_packed_command(&mut commands);
             }
-            let Invocation { keys, request, .. } = &invocations[call.nth];
-            let mut command = redis::Cmd::with_capacity(4 + keys.len(), 128 + request.len());
+            let Invocation { keys, request, overrides, .. } = &invocations[call.nth];
+            let mut command = redis::Cmd::with_capacity(4 + 2 * keys.len(), 192 + request.len());
             match call.needs_script && !std::mem::replace(&mut has_script, true) {
                 true => command.arg("EVAL").arg(script::SOURCE),
                 false => command.arg("EVALSHA").arg(&self.script_hash),
             };
-            command.arg(keys.len()).arg(keys).arg(request).write_packed_command(&mut commands);
+            command.arg(keys.len()).arg(keys).arg(request).arg(overrides);
+            command.write_packed_command(&mut commands);
         }
         let mut idle = std::iter::from_fn(|| self.routes.with(|routes| routes.take(node)));
         let mut link = match idle.find_map(|mut link| link.stream.is_idle().then_some(link)) {
@@ -141,9 +142,9 @@ impl Redis {
         mut call: Pending,
         from: &Node,
         slot: u16,
-    ) -> Result<Result<Vec<u8>, Pending>, Failure> {
+    ) -> Result<Result<Value, Pending>, Failure> {
         let error = match value {
-            Value::BulkString(reply) => return Ok(Ok(reply)),
+            Value::BulkString(_) | Value::Array(_) => return Ok(Ok(value)),
             Value::ServerError(error) => error,
             _ => return Err(unexpected_reply()),
         };
@@ -208,7 +209,7 @@ impl Server for Redis {
             calls.iter().map(|call| Invocation::new(&self.servers.prefix, call)).collect();
         let replies = self.invoke(&invocations).into_iter().zip(calls);
         replies
-            .map(|(reply, call)| script::outcomes(call, &reply?).ok_or_else(unexpected_reply))
+            .map(|(reply, call)| script::result(call, reply?).ok_or_else(unexpected_reply)?)
             .collect()
     }
 

@@ -3,10 +3,12 @@
 --
 -- Format 1: a key is a hash. A rule's id is the field for its state, and a log's older entries are
 -- in the field of that id and "+". Values are little-endian doubles, whole and below 2^53.
+-- An override's text is in the field "rate". It keeps the key for ages, and "until" is then the
+-- time in milliseconds at which the key would have expired.
 
 local floor, min, max, fmod = math.floor, math.min, math.max, math.fmod
 local pack, unpack = struct.pack, struct.unpack
-local RESET, PROBE = 1, 2
+local RESET, PROBE, OVERRIDE = 1, 2, 3
 local OWE, TAKE, HOLD, RENEW, REFUND = 1, 2, 3, 4, 5
 local EXACT, LONGEST, DAY = 2 ^ 53, 2 ^ 60, 86400e6
 
@@ -20,15 +22,45 @@ if action == PROBE then
   redis.call('DEL', KEYS[1])
   return type(expiry) == 'table' and expiry or ''
 end
-if action == RESET then
-  for _, key in ipairs(KEYS) do
-    redis.call('DEL', key)
-  end
-  return ''
-end
 local function server_time()
   local time = redis.call('TIME')
   return time[1] * 1e6 + time[2]
+end
+local function keep_override(key, text, ms_left)
+  redis.call('HSET', key, 'rate', text, 'until', floor(server_time() / 1000) + ms_left)
+  redis.call('PEXPIRE', key, '30000000000000')
+end
+local function ms_left(key, is_overridden)
+  if is_overridden then
+    return redis.call('HGET', key, 'until') - floor(server_time() / 1000)
+  end
+  return redis.call('PTTL', key)
+end
+
+local overrides, is_out_of_date = {}, false
+for nth, key in ipairs(KEYS) do
+  overrides[nth] = redis.call('HGET', key, 'rate') or ''
+  is_out_of_date = is_out_of_date or overrides[nth] ~= (ARGV[1 + nth] or overrides[nth])
+end
+if action == RESET then
+  for nth, key in ipairs(KEYS) do
+    redis.call('DEL', key)
+    if overrides[nth] ~= '' then
+      keep_override(key, overrides[nth], 0)
+    end
+  end
+  return ''
+elseif action == OVERRIDE then
+  local left = ms_left(KEYS[1], overrides[1] ~= '')
+  if ARGV[2] ~= '' then
+    keep_override(KEYS[1], ARGV[2], left)
+  elseif is_out_of_date then
+    redis.call('HSET', KEYS[1], 'rate', '')
+    redis.call('PEXPIRE', KEYS[1], string.format('%d', max(left, 0)))
+  end
+  return ''
+elseif is_out_of_date then
+  return overrides
 end
 if is_given == 0 then
   now = server_time()
@@ -356,9 +388,14 @@ while cursor <= #request do
         redis.call('HSET', key, id, state)
       end
       -- The margin spares a busy key most of these writes. A caller's clock may stand still.
-      local keep_ms = floor(max(keep_for, reset_after) / 1000) + 1
-      if redis.call('PTTL', key) < keep_ms + is_given * 60000 then
-        redis.call('PEXPIRE', key, string.format('%d', keep_ms + is_given * 60000 + 500))
+      local keep_ms = floor(max(keep_for, reset_after) / 1000) + 1 + is_given * 60000
+      local override = overrides[nth_key]
+      if ms_left(key, override ~= '') >= keep_ms then
+        -- It lasts long enough.
+      elseif override == '' then
+        redis.call('PEXPIRE', key, string.format('%d', keep_ms + 500))
+      else
+        keep_override(key, override, keep_ms + 500)
       end
     end
     return pack('<dddddddd', max(limit - used, 0), retry_after, reset_after, delay, now, word1, word2, word3)

@@ -2,25 +2,30 @@
 
 use std::fmt::Write;
 
+use redis::Value;
+
 use crate::algorithm::Op;
 use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt};
 use crate::key::Digest;
 use crate::rule::MAX_AMOUNT;
-use crate::store::remote::Call;
+use crate::store::remote::{Call, Failure};
 use crate::store::{Action, Outcomes};
 
 pub const SOURCE: &str = include_str!("script.lua");
 /// Raise this with any change to what is stored, and migrate keys of the versions before.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: &str = "1";
 const APPLY: u8 = 0;
 const RESET: u8 = 1;
 const PROBE: u8 = 2;
+const OVERRIDE: u8 = 3;
 
 pub struct Invocation {
     pub slot: u16,
     pub keys: Vec<String>,
     pub request: Vec<u8>,
+    /// The text that each key's override is believed to have, or is to be given.
+    pub overrides: Vec<String>,
 }
 
 fn hex(key: Digest) -> String {
@@ -31,16 +36,25 @@ fn hex(key: Digest) -> String {
 
 /// The cluster slot of a key, which depends only on what is in its braces.
 pub fn slot(key: Digest) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(hex(key).as_bytes()) % 16384
+    slot_of(&hex(key))
 }
 
-fn key_name(prefix: &str, key: Digest) -> String {
-    format!("{prefix}:v{FORMAT_VERSION}:{{{}}}", hex(key))
+fn slot_of(hex: &str) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(hex.as_bytes()) % 16384
+}
+
+fn key_name(prefix: &str, hex: &str, suffix: &str) -> String {
+    [prefix, ":v", FORMAT_VERSION, ":{", hex, "}", suffix].concat()
 }
 
 impl Invocation {
     pub fn new(prefix: &str, call: &Call) -> Invocation {
-        let action = if matches!(call.action, Action::Reset) { RESET } else { APPLY };
+        let (action, overrides) = match call.action {
+            Action::Reset => (RESET, Vec::new()),
+            Action::Override(text) => (OVERRIDE, vec![text.into()]),
+            Action::Each(_) => (APPLY, Vec::new()),
+            _ => (APPLY, call.charges.iter().map(|charge| charge.override_text().into()).collect()),
+        };
         let mut request = header(action, call.given_time);
         let layers = (1u16..).zip(&call.charges).flat_map(|(nth_key, charge)| {
             charge.rules.iter().map(move |rule| (nth_key, rule, charge.tokens))
@@ -72,15 +86,17 @@ impl Invocation {
                 request.extend(mark.iter().flat_map(|word| (*word as f64).to_le_bytes()));
             }
         }
-        let keys = call.charges.iter().map(|charge| key_name(prefix, charge.key)).collect();
-        Invocation { slot: slot(call.charges[0].key), keys, request }
+        let digests: Vec<_> = call.charges.iter().map(|charge| hex(charge.key)).collect();
+        let keys = digests.iter().map(|hex| key_name(prefix, hex, "")).collect();
+        Invocation { slot: slot_of(&digests[0]), keys, request, overrides }
     }
 
     /// Finds out whether the server that holds `key` can take a write, and leaves nothing there.
     pub fn probe(prefix: &str, key: Digest) -> Invocation {
         Invocation {
             slot: slot(key),
-            keys: vec![key_name(prefix, key) + ":probe"],
+            keys: vec![key_name(prefix, &hex(key), ":probe")],
+            overrides: Vec::new(),
             request: header(PROBE, None),
         }
     }
@@ -94,9 +110,22 @@ fn header(action: u8, given_time: Option<Micros>) -> Vec<u8> {
 }
 
 /// `None` if the reply is not one to this call.
-pub fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
+pub fn result(call: &Call, reply: Value) -> Option<Result<Outcomes, Failure>> {
+    if let Value::BulkString(reply) = reply {
+        return outcomes(call, &reply).map(Ok);
+    }
+    let texts: Vec<Vec<u8>> = redis::from_redis_value(reply).ok()?;
+    let texts = texts.iter().map(|text| String::from_utf8_lossy(text).into_owned());
+    let by_key: Vec<_> = call.charges.iter().map(|charge| charge.key).zip(texts).collect();
+    (by_key.len() == call.charges.len()).then_some(Err(Failure::Overridden(by_key)))
+}
+
+fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
     let rules = call.charges.iter().map(|charge| charge.rules.len()).sum::<usize>();
-    let expected = if matches!(call.action, Action::Reset) { 0 } else { 64 * rules };
+    let expected = match call.action {
+        Action::Reset | Action::Override(_) => 0,
+        _ => 64 * rules,
+    };
     let read = |layer: &[u8; 64]| {
         let numbers: [[u8; 8]; 8] = bytemuck::cast(*layer);
         let [remaining, retry_after, reset_after, delay, at, mark @ ..] =

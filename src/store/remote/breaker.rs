@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Call, Failure, Remote};
+use super::{Call, Failure, Remote, answer_the_rest};
 use crate::key::Digest;
 use crate::store::Outcomes;
 use crate::store::notice::Event;
@@ -20,18 +20,11 @@ impl Remote {
         let results = if outages.is_empty() {
             self.server.apply(calls)
         } else {
-            let causes: Vec<_> =
-                calls.iter().map(|call| self.cause(&outages, call.charges[0].key)).collect();
-            let sent = calls.iter().zip(&causes).filter(|(_, cause)| cause.is_none());
-            let mut answers = self
-                .server
-                .apply(&sent.map(|(call, _)| call.clone()).collect::<Vec<_>>())
-                .into_iter();
-            let results = causes.into_iter().map_while(|cause| match cause {
-                Some(why) => Some(Err(Failure::Outage(why.clone()))),
-                None => answers.next(),
-            });
-            results.collect()
+            let down = |call: &Call| {
+                let cause = self.cause(&outages, call.charges[0].key)?;
+                Some(Err(Failure::Outage(cause.clone())))
+            };
+            answer_the_rest(calls, calls.iter().map(down).collect(), |up| self.server.apply(up))
         };
         for (call, result) in calls.iter().zip(&results) {
             let key = call.charges[0].key;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::lock::PerProcess;
 use super::notice::Notices;
+use super::overrides::Known;
 use super::{Action, Backend, Charge, Order, Outcomes, StoreError, all_fit};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
@@ -27,6 +28,9 @@ pub enum Failure {
     Outage(String),
     /// It will not, so it is an error whatever `on_error` says.
     Misconfigured(String),
+    /// Nothing was applied, since these keys' overrides are not the ones that the call went by.
+    /// Empty text means none.
+    Overridden(Vec<(Digest, String)>),
 }
 
 impl Failure {
@@ -38,6 +42,7 @@ impl Failure {
             Failure::Misconfigured(why) => {
                 Failure::Misconfigured(format!("cannot use the store at {server}: {why}"))
             }
+            overridden => overridden,
         }
     }
 }
@@ -67,6 +72,18 @@ impl Call<'_> {
     }
 }
 
+/// Fills the gaps in `known` from `ask`, which gets the questions that are still open, in order.
+pub fn answer_the_rest<Q: Clone, A>(
+    questions: &[Q],
+    known: Vec<Option<A>>,
+    ask: impl FnOnce(&[Q]) -> Vec<A>,
+) -> Vec<A> {
+    let open = questions.iter().zip(&known).filter(|(_, known)| known.is_none());
+    let mut answers =
+        ask(&open.map(|(question, _)| question.clone()).collect::<Vec<_>>()).into_iter();
+    known.into_iter().map_while(|known| known.or_else(|| answers.next())).collect()
+}
+
 pub type Task = Box<dyn Fn() -> bool + Send + Sync>;
 
 /// Runs `task` ten times a second, until it returns true.
@@ -81,6 +98,7 @@ pub fn repeat_on_a_thread(task: Task) -> std::io::Result<()> {
 
 pub trait Server: Send + Sync {
     /// Applies each call at most once, all or nothing, in as few round trips as it can.
+    /// Where the action heeds overrides, each key's must be its charge's `Charge::override_text`.
     fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>>;
     /// Finds the server that holds `key` anew, and checks that it works.
     fn probe(&self, key: Digest) -> Result<(), Failure>;
@@ -98,6 +116,7 @@ pub struct Remote {
     /// Decides on this machine while the server cannot.
     pub stand_in: Backend,
     pub notices: Notices,
+    pub(super) overrides: Known,
     outages: PerProcess<Outages>,
     refusals: PerProcess<Refusals>,
     stashes: PerProcess<Stashes>,
@@ -105,15 +124,15 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(server: Box<dyn Server>, stand_in: Backend) -> Arc<Remote> {
-        let (notices, outages, refusals, stashes) = Default::default();
-        Arc::new(Remote { server, stand_in, notices, outages, refusals, stashes })
+        let (notices, overrides, outages, refusals, stashes) = Default::default();
+        Arc::new(Remote { server, stand_in, notices, overrides, outages, refusals, stashes })
     }
 
     /// Fails only if the server is misconfigured: an app has to start while its store is down.
     pub fn check(self: &Arc<Self>) -> Result<(), StoreError> {
         let any_key = Digest::PUBLIC;
         match self.server.probe(any_key) {
-            Ok(()) => {}
+            Ok(()) | Err(Failure::Overridden(_)) => {}
             Err(Failure::Outage(why)) => self.trip(any_key, why),
             Err(Failure::Misconfigured(why)) => return Err(StoreError(why)),
         }
@@ -184,14 +203,15 @@ impl Remote {
             for (part, result) in parts[own.clone()].iter().zip(&results[own]) {
                 let (charge, mut outcomes) = (part.charges[0], result.clone());
                 if let Some(taken) = outcomes.as_mut().ok().filter(|taken| undo && all_fit(taken)) {
-                    let orders = charge.rules.iter().zip(taken).map(|(rule, taken)| {
+                    let orders = charge.rules.iter().zip(taken.iter_mut()).map(|(rule, taken)| {
                         taken.remaining += rule.cost(charge.tokens);
                         Order::refund(taken, rule.cost(charge.tokens))
                     });
                     refunds.push((call, charge, orders.collect::<Vec<_>>()));
                 }
-                whole = whole
-                    .and_then(|whole: Outcomes| Ok(whole.into_iter().chain(outcomes?).collect()));
+                whole = whole.and_then(|whole: Outcomes| {
+                    Ok(whole.iter().chain(&*outcomes?).copied().collect())
+                });
             }
             merged.push(whole);
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Call, Failure, Remote, all_fit};
+use super::{Call, Failure, Remote, all_fit, answer_the_rest};
 use crate::clock::{Micros, SECOND};
 use crate::key::Digest;
 use crate::store::{Action, Charge, Outcomes};
@@ -51,7 +51,7 @@ impl Stashes {
     fn order(&mut self, call: &Call) -> Option<u64> {
         match call.action {
             Action::Take if call.charges[0].tokens < call.prefetch => {}
-            Action::Reset => {
+            Action::Reset | Action::Override(_) => {
                 self.by_key.retain(|(key, _), _| *key != call.charges[0].key);
                 return None;
             }
@@ -117,10 +117,6 @@ impl Remote {
         {
             *result = self.recall(call, true).map(Ok);
         }
-        let alone = calls.iter().zip(&results).filter(|(_, result)| result.is_none());
-        let mut answers = self
-            .apply_remembering(&alone.map(|(call, _)| call.clone()).collect::<Vec<_>>())
-            .into_iter();
-        results.into_iter().map_while(|result| result.or_else(|| answers.next())).collect()
+        answer_the_rest(calls, results, |alone| self.apply_remembering(alone))
     }
 }

@@ -50,7 +50,7 @@ impl Refusals {
             return None;
         }
         let mut outcomes = refusal.outcomes.clone();
-        for outcome in &mut outcomes {
+        for outcome in outcomes.iter_mut() {
             outcome.reset_after = (outcome.reset_after - age).max(0);
             if outcome.retry_after != NEVER {
                 outcome.retry_after = (outcome.retry_after - age).max(0);
@@ -73,7 +73,7 @@ impl Refusals {
                     Kind::HitCounter => outcome.reset_after,
                     _ => outcome.retry_after,
                 };
-                let longest = rules.zip(outcomes).map(wait).max();
+                let longest = rules.zip(outcomes.iter()).map(wait).max();
                 let refusal = Refusal {
                     charges: call
                         .charges
@@ -88,7 +88,7 @@ impl Refusals {
                 self.0.insert(keys(call), refusal);
             }
             // The key may be part of any refusal.
-            (Action::Reset, _) => self.0.clear(),
+            (Action::Reset | Action::Override(_), _) => self.0.clear(),
             _ if self.0.is_empty() => {}
             _ => _ = self.0.remove(&keys(call)),
         }

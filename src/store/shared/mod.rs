@@ -166,6 +166,11 @@ impl Shards for Shared {
     fn notices(&self) -> &Notices {
         &self.notices
     }
+
+    #[inline(always)]
+    fn override_flag(&self) -> &AtomicU64 {
+        &self.mapping.atomics()[layout::OVERRIDE_FLAG]
+    }
 }
 
 pub struct Locked<'a> {

@@ -63,6 +63,11 @@ impl Id {
     pub fn new(key: Digest, rule: &Rule) -> Id {
         Id { key: key.0, rule: (key.1 ^ rule.id.wrapping_mul(0x9e37_79b9_7f4a_7c15)) & !LOW }
     }
+
+    /// No rule's id is zero.
+    pub fn of_no_rule(key: Digest) -> Id {
+        Id { key: key.0, rule: key.1 & !LOW }
+    }
 }
 
 /// What a sweep needs to know about a record: when it expires, and how much of its limit is used.
@@ -142,6 +147,12 @@ impl<R: Region> Table<R> {
         let (records, index) = split(self.0.words())?;
         let entry = index[probe(index, id.key, |at| holds(records, at, id))?];
         (entry != 0).then_some((entry >> SLOT_TAG_BITS) as usize)
+    }
+
+    pub fn read(&mut self, id: Id) -> Option<&[u64]> {
+        let at = self.find(id)?;
+        let words = self.0.words();
+        words.get(at + RECORD_HEAD..record_at(words, at)?.end)
     }
 
     /// Edits a record's state in place. `change` also gives its new worth, if it has one.

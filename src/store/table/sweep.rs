@@ -1,7 +1,7 @@
 //! Making room in a shard: dropping what has expired, resizing, and evicting at the cap.
 
 use super::*;
-use crate::clock::SECOND;
+use crate::clock::{NEVER, SECOND};
 
 /// Room for a few keys, beyond the share by which a shard grows.
 const MIN_SPARE: usize = 16;
@@ -64,6 +64,24 @@ impl<R: Region> Table<R> {
         }
         self.reindex()?;
         Some(dropped)
+    }
+
+    /// `put` for a record that is never to expire or be evicted. `None` if there is no room for it.
+    pub fn pin(&mut self, id: Id, state: &[u64], now: Micros) -> Option<u64> {
+        let pinned = Worth::new(NEVER, u16::MAX);
+        let mut dropped = 0;
+        if self.free_words() < RECORD_HEAD + state.len() {
+            dropped = self.sweep(RECORD_HEAD + state.len(), now)?;
+        }
+        // Eviction never comes near a shard's more valued half.
+        let (mut words, half) = (RECORD_HEAD + state.len(), self.0.max_words() / 2);
+        if self.0.words().get(TOP).is_some_and(|top| *top as usize + words > half) {
+            for_each_record(self.0.words(), |_, record| {
+                words += if record[2] == pinned.0 { record.len() } else { 0 };
+            })?;
+        }
+        let has_room = words <= half && self.free_words() >= RECORD_HEAD + state.len();
+        has_room.then(|| Some(dropped + self.put(id, state, pinned, now)?))?
     }
 
     /// Kills `excess` words of live records: the least used, and on a tie the newest.

@@ -1,0 +1,1 @@
+//! What a response says about when to call next.

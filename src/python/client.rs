@@ -1,0 +1,5 @@
+use pyo3::prelude::*;
+
+pub fn register(_native: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

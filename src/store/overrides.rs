@@ -1,0 +1,148 @@
+//! Keys that have a rate of their own. A store keeps its text, and each process parses that.
+//!
+//! A local store is asked before each call. A remote one is told which text the caller went by,
+//! and if that is out of date it changes nothing and answers with the text that it has.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+use smallvec::SmallVec;
+
+use super::local::{self, Busy, Shards};
+use super::lock::Striped;
+use super::{Action, Charge, Report, Store, StoreError, leases};
+use crate::key::Digest;
+use crate::rate;
+use crate::rule::{Kind, Rule};
+
+const MAX_PARSED: usize = 4096;
+const MAX_KNOWN: usize = 100_000;
+
+/// The rules that stood in place of the limit's own, by key.
+pub type Overrides = Vec<(Digest, Arc<[Rule]>)>;
+
+/// What this process last heard of a remote store's overrides.
+#[derive(Default)]
+pub struct Known {
+    any: AtomicBool,
+    texts: Striped<HashMap<Digest, Arc<str>>>,
+}
+
+impl Known {
+    fn text(&self, key: Digest) -> Option<Arc<str>> {
+        self.any.load(Relaxed).then(|| self.texts.with(|texts| texts.get(&key).cloned()))?
+    }
+
+    /// Empty text means no override.
+    pub fn learn(&self, key: Digest, text: &str) {
+        self.any.fetch_or(!text.is_empty(), Relaxed);
+        self.texts.with(|texts| {
+            if texts.len() >= MAX_KNOWN {
+                texts.clear();
+            }
+            match text {
+                "" => texts.remove(&key),
+                text => texts.insert(key, text.into()),
+            }
+        });
+    }
+}
+
+fn parsed(text: Arc<str>, algorithm: Kind) -> Result<Arc<[Rule]>, StoreError> {
+    type Parsed = HashMap<(Arc<str>, u8), Arc<[Rule]>>;
+    static PARSED: LazyLock<Striped<Parsed>> = LazyLock::new(Striped::default);
+    let id = (text, algorithm as u8);
+    if let Some(rules) = PARSED.with(|parsed| parsed.get(&id).cloned()) {
+        return Ok(rules);
+    }
+    let mut rules = rate::parse(&id.0, algorithm)
+        .map_err(|why| StoreError(format!("this key's override has an {why}")))?;
+    rules.iter_mut().for_each(|rule| rule.overriding = Some(id.0.clone()));
+    let rules: Arc<[Rule]> = rules.into();
+    PARSED.with(|parsed| {
+        if parsed.len() >= MAX_PARSED {
+            parsed.clear();
+        }
+        parsed.insert(id, rules.clone());
+    });
+    Ok(rules)
+}
+
+/// A call as its keys' overrides make it.
+pub struct Overridden<'a> {
+    pub action: Action<'a>,
+    pub overrides: Overrides,
+}
+
+impl Overridden<'_> {
+    pub fn charges<'a>(&'a self, written: &[Charge<'a>]) -> SmallVec<[Charge<'a>; 2]> {
+        let own = |key| self.overrides.iter().find(|(other, _)| *other == key);
+        let overridden = |charge: &Charge<'a>| Charge {
+            rules: own(charge.key).map_or(charge.rules, |(_, rules)| rules),
+            ..*charge
+        };
+        written.iter().map(overridden).collect()
+    }
+}
+
+impl Store {
+    /// `texts` has the override of each charge, if it has one.
+    fn overridden<'a>(
+        &self,
+        mut action: Action<'a>,
+        charges: &[Charge],
+        texts: impl IntoIterator<Item = Option<Arc<str>>>,
+    ) -> Result<Overridden<'a>, StoreError> {
+        let mut overrides = Overrides::new();
+        for (charge, text) in charges.iter().zip(texts).filter(|_| action.heeds_overrides()) {
+            if let Some(text) = text {
+                overrides.push((charge.key, parsed(text, charge.rules[0].algorithm)?));
+            }
+        }
+        if matches!(action, Action::Take) && overrides.iter().any(|(_, own)| rate::has_slots(own)) {
+            if !self.frees_slots {
+                return Err(StoreError(
+                    "this key's override has a concurrency rule, which needs `reserve`".into(),
+                ));
+            }
+            action = Action::Hold(leases::holder());
+        }
+        Ok(Overridden { action, overrides })
+    }
+
+    pub(super) fn overridden_remotely<'a>(
+        &self,
+        known: &Known,
+        action: Action<'a>,
+        charges: &[Charge],
+    ) -> Result<Overridden<'a>, StoreError> {
+        self.overridden(action, charges, charges.iter().map(|charge| known.text(charge.key)))
+    }
+
+    /// `local::try_apply`, for a store that may have overrides.
+    pub(super) fn try_apply_locally(
+        &self,
+        shards: &impl Shards,
+        action: Action,
+        charges: &[Charge],
+        report: &mut impl Report,
+    ) -> Result<Result<bool, StoreError>, Busy> {
+        if let Action::Override(text) = action {
+            return local::try_override(shards, &self.clock, charges[0].key, text);
+        }
+        if !shards.has_overrides() {
+            return local::try_apply(shards, &self.clock, action, charges, report).map(Ok);
+        }
+        let texts = charges.iter().map(|charge| local::try_read_override(shards, charge.key));
+        let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
+        let call = match self.overridden(action, charges, texts) {
+            Ok(call) => call,
+            Err(error) => return Ok(Err(error)),
+        };
+        let fits =
+            local::try_apply(shards, &self.clock, call.action, &call.charges(charges), report)?;
+        report.note_overrides(call.overrides);
+        Ok(Ok(fits))
+    }
+}
