@@ -1,23 +1,29 @@
 //! Tokens and slots that were taken, and may yet be settled or given back.
 
+use std::slice::Iter;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use crate::algorithm::Op;
+use crate::clock::Micros;
 use crate::decision::Outcome;
 use crate::key::Digest;
 use crate::rule::{Kind, Rule};
 use crate::store::leases::Renewal;
-use crate::store::{Charge, Order, Outcomes, Store};
+use crate::store::{Action, Charge, Order, Outcomes, Store, all_fit};
 
-pub type Orders = SmallVec<[Order; 4]>;
+/// The store's one call, as the caller makes it.
+pub trait Ask<E>: FnMut(Action, &[Charge]) -> Result<Outcomes, E> {}
+impl<E, F: FnMut(Action, &[Charge]) -> Result<Outcomes, E>> Ask<E> for F {}
 
 pub struct Claim {
     pub key: Digest,
     pub tokens: u64,
-    /// The limit's, until the store answers with those of an override.
-    pub rules: Arc<[Rule]>,
+    /// How long it may wait for its turn, if it waits at all.
+    pub patience: Option<Micros>,
+    written: Arc<[Rule]>,
+    overriding: Option<Arc<[Rule]>>,
     /// Empty until the store has answered.
     pub outcomes: SmallVec<[Outcome; 2]>,
     /// The true cost, once it is known, and whether the store has been told.
@@ -26,36 +32,60 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn new(rules: Arc<[Rule]>, key: Digest, tokens: u64) -> Claim {
-        let (outcomes, renewals) = Default::default();
-        Claim { key, tokens, rules, outcomes, settlement: None, renewals }
+    pub fn new(written: Arc<[Rule]>, key: Digest, tokens: u64) -> Claim {
+        let (patience, overriding, outcomes, settlement, renewals) = Default::default();
+        Claim { key, tokens, patience, written, overriding, outcomes, settlement, renewals }
     }
 
+    /// The rules that `outcomes` are of.
+    pub fn rules(&self) -> &Arc<[Rule]> {
+        self.overriding.as_ref().unwrap_or(&self.written)
+    }
+
+    /// Whether its limit is a leaky bucket, at which even an admitted request waits.
+    pub fn leaks(&self) -> bool {
+        self.written[0].algorithm == Kind::LeakyBucket
+    }
+
+    /// What to ask the store for.
     pub fn charge(&self) -> Charge<'_> {
-        Charge { rules: &self.rules, key: self.key, tokens: self.tokens }
+        Charge { rules: &self.written, key: self.key, tokens: self.tokens }
     }
 
-    /// Shares out the store's answer to a call for `claims`.
-    pub fn note_answer<'a>(claims: impl IntoIterator<Item = &'a mut Claim>, answer: &Outcomes) {
-        let mut outcomes = answer.iter().copied();
+    /// What orders about its tokens refer to.
+    pub fn as_charged(&self) -> Charge<'_> {
+        Charge { rules: self.rules(), ..self.charge() }
+    }
+
+    /// Takes its share of `outcomes`, which are what is left of the store's `answer`.
+    pub fn note_answer(&mut self, answer: &Outcomes, outcomes: &mut Iter<Outcome>) {
+        self.overriding = answer.overriding(self.key).cloned();
+        self.outcomes = outcomes.take(self.rules().len()).copied().collect();
+    }
+
+    /// Charges all of `claims` or none, and keeps their slots alive.
+    #[inline]
+    pub fn take<E>(
+        claims: &mut [&mut Claim],
+        store: &Store,
+        action: Action,
+        mut ask: impl Ask<E>,
+    ) -> Result<bool, E> {
+        let charges: SmallVec<[Charge; 4]> = claims.iter().map(|claim| claim.charge()).collect();
+        let answer = ask(action, &charges)?;
+        drop(charges);
+        let (fits, mut outcomes) = (all_fit(&answer), answer.iter());
         for claim in claims {
-            let rules = answer.rules(claim.key, &claim.rules);
-            if !Arc::ptr_eq(rules, &claim.rules) {
-                claim.rules = rules.clone();
-            }
-            claim.outcomes = outcomes.by_ref().take(claim.rules.len()).collect();
-        }
-    }
-
-    /// Keeps the slots alive, now that the store has granted the whole call. False if it has none.
-    pub fn hold_slots(&mut self, store: &Store) -> bool {
-        for (rule, outcome) in self.rules.iter().zip(&self.outcomes) {
-            if rule.kind == Kind::Concurrent {
-                let slots = rule.cost(self.tokens);
-                self.renewals.push(store.keep_renewing(rule, self.key, outcome, slots));
+            claim.note_answer(&answer, &mut outcomes);
+            let rules = claim.overriding.as_ref().unwrap_or(&claim.written);
+            for (rule, outcome) in rules.iter().zip(&claim.outcomes) {
+                if fits && rule.kind == Kind::Concurrent {
+                    let slots = rule.cost(claim.tokens);
+                    claim.renewals.push(store.keep_renewing(rule, claim.key, outcome, slots));
+                }
             }
         }
-        !self.renewals.is_empty()
+        Ok(fits)
     }
 
     /// Notes the true cost. Fails with the earlier one if that was different.
@@ -72,9 +102,9 @@ impl Claim {
     }
 
     /// What to tell it, rule by rule.
-    pub fn orders(&self, leaving: bool) -> impl Iterator<Item = Order> {
+    fn orders(&self, leaving: bool) -> impl Iterator<Item = Order> {
         let frees_slots = leaving && !self.renewals.is_empty();
-        self.rules.iter().zip(&self.outcomes).map(move |(rule, taken)| {
+        self.rules().iter().zip(&self.outcomes).map(move |(rule, taken)| {
             let (op, tokens) = match (rule.kind, self.settlement) {
                 (Kind::Concurrent, _) if frees_slots => {
                     (Op::Refund(taken.receipt), rule.cost(self.tokens))
@@ -87,6 +117,22 @@ impl Claim {
             };
             Order { op, tokens, stood_in: taken.stood_in }
         })
+    }
+
+    /// Tells the store what is due on `claims`, in one call. If that fails, it stays due.
+    pub fn send<E>(
+        claims: &mut [&mut Claim],
+        leaving: bool,
+        mut ask: impl Ask<E>,
+    ) -> Result<(), E> {
+        let due = || claims.iter().filter(|claim| claim.is_due(leaving));
+        let orders: SmallVec<[Order; 4]> = due().flat_map(|claim| claim.orders(leaving)).collect();
+        let charges: Vec<_> = due().map(|claim| claim.as_charged()).collect();
+        if !charges.is_empty() {
+            ask(Action::Each(&orders), &charges)?;
+        }
+        claims.iter_mut().for_each(|claim| claim.sent(leaving));
+        Ok(())
     }
 
     /// The orders have been sent. They are never sent again, whatever came of it.

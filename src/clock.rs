@@ -45,6 +45,11 @@ impl GivenTime {
         self.0.fetch_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
     }
 
+    /// Moves on to `time`, unless it is past that already. False if it is out of range.
+    pub fn advance_to(&self, time: Micros) -> bool {
+        time.checked_mul(1000).map(|nanos| self.0.fetch_max(nanos, Relaxed)).is_some()
+    }
+
     /// Follows another clock. A reading that lost a race with a later one is not a step back.
     pub fn follow<E>(&self, read_nanos: impl FnOnce() -> Result<i64, E>) -> Result<(), E> {
         let before = self.0.load(Relaxed);

@@ -11,6 +11,7 @@ pub mod rate;
 pub mod replay;
 pub mod rule;
 pub mod store;
+pub mod waiting;
 
 #[cfg(feature = "python")]
 mod python;

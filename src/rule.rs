@@ -176,6 +176,11 @@ impl PartialEq for Rule {
 }
 
 impl Refill {
+    /// How long `tokens` take to come back, rounded down.
+    pub fn time_for(self, tokens: u128) -> Micros {
+        (tokens.saturating_mul(self.period.into()) / u128::from(self.tokens)).min(1 << 60) as Micros
+    }
+
     fn new(tokens: u64, period: u64) -> Refill {
         Refill { tokens, period, longest_gap: period.div_ceil(tokens) }
     }

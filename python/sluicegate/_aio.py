@@ -6,18 +6,20 @@ from collections.abc import Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sluicegate._errands import call, finishing, in_thread
+from sluicegate._waiting import wait_async
 
 if TYPE_CHECKING:
-    from sluicegate._native import Decision, Limiter, Reservation, _Key
+    from sluicegate._native import Decision, Limiter, Reservation, _Key, _Timeout
 
 
 class AsyncLimiter:
     """A limiter's methods as coroutines. They share its usage, and belong to no event loop."""
 
-    __slots__ = ("_is_remote", "_limiter")
+    __slots__ = ("_entered", "_is_remote", "_limiter")
 
-    def __init__(self, limiter: Limiter, is_remote: bool) -> None:
+    def __init__(self, limiter: Limiter, is_remote: bool, has_slots: bool) -> None:
         self._limiter = limiter
+        self._entered: list[AsyncReservation] | None = [] if has_slots else None
         self._is_remote = is_remote
 
     async def consume(self, tokens: float = 1, key: _Key | None = None, **alias: float) -> bool:
@@ -49,11 +51,25 @@ class AsyncLimiter:
         peek = self._limiter.peek
         return await call(peek, tokens, key) if self._is_remote else peek(tokens, key)
 
-    def reserve(self, tokens: float = 1, key: _Key | None = None, timeout: float = 0) -> Reserving:
+    async def acquire(
+        self, tokens: float = 1, key: _Key | None = None, timeout: _Timeout = None
+    ) -> bool:
+        """Waits its turn, and spends the tokens. False at once if the turn lies past `timeout`."""
+        waiter = self._limiter._acquiring(tokens, key, timeout)
+        return waiter is None or await wait_async(waiter, self._is_remote)
+
+    def reserve(
+        self, tokens: float = 1, key: _Key | None = None, timeout: _Timeout = 0
+    ) -> Reserving:
         """Takes the tokens and any slot, or raises `RateLimitExceeded`. Await it, or enter it."""
         return Reserving(self._reserve(tokens, key, timeout))
 
-    async def _reserve(self, tokens: float, key: _Key | None, timeout: float) -> AsyncReservation:
+    async def _reserve(
+        self, tokens: float, key: _Key | None, timeout: _Timeout
+    ) -> AsyncReservation:
+        if waiter := self._limiter._reserving(tokens, key, timeout):
+            await wait_async(waiter, self._is_remote)
+            return AsyncReservation(waiter.reservation(), self._is_remote)
         if not self._is_remote:
             return AsyncReservation(self._limiter.reserve(tokens, key, timeout), False)
         reserving = call(self._limiter.reserve, tokens, key, timeout)
@@ -67,6 +83,18 @@ class AsyncLimiter:
     async def override(self, key: _Key | None, rate: str | None) -> None:
         """Gives one key its own rate in every process. `None` ends that."""
         await call(self._limiter.override, key, rate)
+
+    async def __aenter__(self) -> None:
+        if self._entered is not None:
+            self._entered.append(await self._reserve(1, None, None))
+        elif (waiter := self._limiter._acquiring(1, None, None)) and not await wait_async(
+            waiter, self._is_remote
+        ):
+            waiter.reservation()  # Raises, with the decision.
+
+    async def __aexit__(self, *_exception: object) -> None:
+        if self._entered is not None:
+            await self._entered.pop().release()
 
 
 class AsyncReservation:

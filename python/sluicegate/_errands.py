@@ -125,14 +125,6 @@ async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
     return await anyio.to_thread.run_sync(function, *args)
 
 
-async def sleep(seconds: float) -> None:
-    if running_loop():
-        return await asyncio.sleep(seconds)
-    import anyio
-
-    return await anyio.sleep(seconds)
-
-
 def running_loop() -> asyncio.AbstractEventLoop | None:
     """In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
     try:

@@ -247,9 +247,9 @@ async def _admit(visit: _Visit, stages: list[Stage], request: Any) -> Any:
         elif not terms:
             terms = await stage.terms(visit, request)
         if visit.is_async:
-            admitted = await gate._hold_async(await visit.charge_async(request.META, terms))
+            admitted = await visit.admit(request.META, terms)
         else:
-            admitted = gate._hold(visit.charge(request.META, terms))
+            admitted = visit.admitted(visit.charge(request.META, terms))
         if not admitted:
             own = gate._on_limit and await result_of(gate._on_limit, request, visit.decision)
             return own or HttpResponse(visit.problem, "application/problem+json", 429)

@@ -67,8 +67,7 @@ class Gate(RaisingGate[Flask]):
 
     async def _enforce(self, visit: Visit, stage: Stage) -> None:
         request = _current_request()
-        delay = visit.charge(request.environ, await stage.terms(visit, request))
-        if not self._hold(delay):
+        if not visit.admitted(visit.charge(request.environ, await stage.terms(visit, request))):
             # Raised, so that no decorator on the way out takes it for the view's result.
             flask.abort(flask.make_response(self._refusal(visit)))
 
@@ -121,8 +120,8 @@ def _wrap_methods(app: Flask) -> None:
         if plan.late and not dispatch_is_wrapped:
             wrap_dispatch()
         for stage in plan.early:
-            delay = visit.charge(environ, stage.fixed)
-            if delay != 0 and not stage.gate._hold(delay):
+            answer = visit.charge(environ, stage.fixed)
+            if answer is not True and not visit.admitted(answer):
                 return stage.gate._refusal(visit)
         return preprocess_request(*args)
 

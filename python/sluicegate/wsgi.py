@@ -43,7 +43,7 @@ class Gate(PathGate[WsgiApp]):
         """The app, or else one that refuses."""
         for stage in visit.plan.early:
             terms = stage.fixed or without_waiting(stage.terms(visit, environ))
-            if not self._hold(visit.charge(environ, terms)):
+            if not visit.admitted(visit.charge(environ, terms)):
                 own: WsgiApp | None = self._on_limit and self._on_limit(environ, visit.decision)
                 return own or _problem(visit.problem)
         return self.app

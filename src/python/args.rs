@@ -2,8 +2,9 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDelta, PyInt, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDelta, PyFloat, PyInt, PyString};
 
+use crate::clock::{Micros, NEVER};
 use crate::rule::{Kind, Rule};
 
 /// A value for an error message: its repr, cut short.
@@ -105,5 +106,30 @@ impl<'py> FromPyObject<'_, 'py> for Tokens {
                 error
             }
         })
+    }
+}
+
+/// How long a caller will wait: seconds, a `timedelta`, or `None` for as long as it takes.
+pub fn patience(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Micros> {
+    if value.is_none() || value.cast::<PyFloat>().is_ok_and(|float| float.value() == f64::INFINITY)
+    {
+        return Ok(NEVER);
+    }
+    match seconds(name, value)? {
+        seconds @ 0.0.. => Ok((seconds * 1e6).round() as Micros),
+        _ => Err(wrong_value(name, "0 or more", value)),
+    }
+}
+
+/// The `timeout` argument.
+#[derive(Clone, Copy)]
+pub struct Timeout(pub Micros);
+
+impl<'py> FromPyObject<'_, 'py> for Timeout {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Timeout> {
+        patience("timeout", &value).map(Timeout)
     }
 }

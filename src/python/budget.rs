@@ -10,6 +10,7 @@ use super::args::{self, whole};
 use super::key::key;
 use super::request::HttpOptions;
 use super::store::PyStore;
+use crate::clock::Micros;
 use crate::key::Digest;
 use crate::rate;
 use crate::rule::{Kind, Rule};
@@ -49,6 +50,12 @@ pub fn check_cost(cost: &Bound<'_, PyAny>) -> PyResult<()> {
     whole("cost", cost).map(drop)
 }
 
+/// In microseconds. A request is never held without end.
+#[pyfunction]
+pub fn read_max_wait(value: &Bound<'_, PyAny>) -> PyResult<Micros> {
+    args::seconds("max_wait", value).and_then(|_| args::patience("max_wait", value))
+}
+
 /// One limit's place in a store.
 #[pyclass(frozen, module = "sluicegate._native")]
 pub struct Budget {
@@ -58,6 +65,7 @@ pub struct Budget {
     pub name: Option<String>,
     /// Tells from a response's status code whether its request counts.
     pub count_if: Option<Py<PyAny>>,
+    pub max_wait: Option<Micros>,
     was_settled: AtomicBool,
 }
 
@@ -76,16 +84,18 @@ impl Budget {
 impl Budget {
     /// Usage belongs to `identity`, which is any key. Clients see `name`.
     #[new]
-    #[pyo3(signature = (store, options, identity, name, count_if=None))]
+    #[pyo3(signature = (store, options, identity, name, count_if=None, max_wait=None))]
     fn new(
         store: Py<PyStore>,
         options: Py<HttpOptions>,
         identity: &Bound<'_, PyAny>,
         name: Option<String>,
         count_if: Option<Py<PyAny>>,
+        max_wait: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
+        let max_wait = max_wait.map(read_max_wait).transpose()?.filter(|time| *time > 0);
         let digest = store.get().store.limit_digest(&key(identity, 0)?);
-        Ok(Budget { store, options, digest, name, count_if, was_settled: false.into() })
+        Ok(Budget { store, options, digest, name, count_if, max_wait, was_settled: false.into() })
     }
 
     #[getter]

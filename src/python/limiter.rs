@@ -4,19 +4,22 @@ use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString};
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
 
-use super::args::{self, Tokens, wrong_type};
+use super::args::{self, Timeout, Tokens, wrong_type};
 use super::decision::Decision;
 use super::key;
 use super::reservation::Reservation;
 use super::store::{Options, PyStore};
+use super::waiter::Waiter;
 use crate::claim::Claim;
+use crate::clock::NEVER;
 use crate::key::{Digest, Key};
 use crate::rate;
-use crate::rule::Rule;
+use crate::rule::{Kind, Rule};
 use crate::store::{Action, Charge, Outcomes, Report};
+use crate::waiting::line;
 
 type AnyKey<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -29,6 +32,8 @@ pub struct Limiter {
     no_key: Digest,
     keep_gil: bool,
     has_slots: bool,
+    /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
+    entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
 }
 
@@ -50,6 +55,7 @@ impl Limiter {
         Ok(Limiter {
             store,
             has_slots: rate::has_slots(&rules),
+            entered: rate::has_slots(&rules).then(|| PyList::empty(py).unbind()),
             rules: rules.into(),
             digest,
             no_key: digest.of(&Key::ABSENT),
@@ -101,6 +107,34 @@ impl Limiter {
         self.apply(py, Action::Take, tokens, self.digest_of(key)?, &mut ())
     }
 
+    /// Tries for the tokens, unless that could jump a queue.
+    #[inline(always)]
+    fn passes_at_once(&self, py: Python<'_>, tokens: u64, key: AnyKey) -> PyResult<bool> {
+        let may_try = !line::any() && self.rules[0].algorithm != Kind::LeakyBucket;
+        Ok(may_try && self.take(py, tokens, key)?)
+    }
+
+    fn claim(&self, tokens: Tokens, key: AnyKey) -> PyResult<Claim> {
+        Ok(Claim::new(self.rules.clone(), self.digest_of(key)?, tokens.or_one()))
+    }
+
+    #[inline(never)]
+    fn waiter<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+        is_reserving: bool,
+    ) -> PyResult<Bound<'py, Waiter>> {
+        if !is_reserving {
+            self.check_slots(Action::Take)?;
+        }
+        let mut claim = self.claim(tokens, key)?;
+        claim.patience = Some(timeout.0);
+        Bound::new(py, Waiter::new(py, &self.store, claim, is_reserving))
+    }
+
     #[inline(never)]
     fn decision(
         &self,
@@ -111,7 +145,7 @@ impl Limiter {
     ) -> PyResult<Decision> {
         let (key, mut outcomes) = (self.digest_of(key)?, Outcomes::new());
         self.apply(py, action, tokens, key, &mut outcomes)?;
-        Ok(Decision::new(outcomes.rules(key, &self.rules), &outcomes))
+        Ok(Decision::new(outcomes.overriding(key).unwrap_or(&self.rules), &outcomes))
     }
 }
 
@@ -201,26 +235,101 @@ impl Limiter {
         self.decision(py, Action::Peek, tokens.or_one(), key)
     }
 
-    /// Takes the tokens, and any concurrency slot, or raises `RateLimitExceeded`.
-    #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Some(0.0)), text_signature = "($self, tokens=1, key=None, timeout=0)")]
+    /// Waits its turn, and spends the tokens. False at once if the turn lies past `timeout`.
+    #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Timeout(NEVER)), text_signature = "($self, tokens=1, key=None, timeout=None)")]
+    fn acquire(
+        &self,
+        py: Python<'_>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+    ) -> PyResult<bool> {
+        Ok(self.passes_at_once(py, tokens.or_one(), key)?
+            || Waiter::block(&self.waiter(py, tokens, key, timeout, false)?)?)
+    }
+
+    /// Takes the tokens and any slot, waiting up to `timeout`, or raises `RateLimitExceeded`.
+    #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Timeout(0)), text_signature = "($self, tokens=1, key=None, timeout=0)")]
     fn reserve(
         &self,
         py: Python<'_>,
         tokens: Tokens,
         key: AnyKey,
-        timeout: Option<f64>,
+        timeout: Timeout,
     ) -> PyResult<Reservation> {
-        if timeout != Some(0.0) {
-            return Err(PyValueError::new_err("timeout must be 0: a reservation does not wait"));
+        if timeout.0 == 0 {
+            return Reservation::take(py, &self.store, self.claim(tokens, key)?);
         }
-        let claim = Claim::new(self.rules.clone(), self.digest_of(key)?, tokens.or_one());
-        Reservation::take(py, &self.store, claim)
+        let waiter = self.waiter(py, tokens, key, timeout, true)?;
+        Waiter::block(&waiter)?;
+        waiter.try_borrow_mut()?.reservation(py)
+    }
+
+    /// `acquire` for `aio`: `None` if it has passed at once.
+    fn _acquiring<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+    ) -> PyResult<Option<Bound<'py, Waiter>>> {
+        if !self.store.is_remote() && self.passes_at_once(py, tokens.or_one(), key)? {
+            return Ok(None);
+        }
+        self.waiter(py, tokens, key, timeout, false).map(Some)
+    }
+
+    /// `reserve` for `aio`: `None` if it is not to wait.
+    fn _reserving<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+    ) -> PyResult<Option<Bound<'py, Waiter>>> {
+        (timeout.0 > 0).then(|| self.waiter(py, tokens, key, timeout, true)).transpose()
+    }
+
+    fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
+        if self.has_slots || !self.passes_at_once(py, 1, None)? {
+            let waiter = self.waiter(py, Tokens(None), None, Timeout(NEVER), self.has_slots)?;
+            Waiter::block(&waiter)?;
+            let reservation = waiter.try_borrow_mut()?.reservation(py)?;
+            if let Some(entered) = &self.entered {
+                entered.bind(py).append(reservation)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let Some(entered) = &self.entered else { return Ok(()) };
+        entered.call_method0(py, "pop")?.extract::<PyRefMut<Reservation>>(py)?.release(py)
+    }
+
+    fn __aenter__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.aio(py)?.call_method0(py, intern!(py, "__aenter__"))
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __aexit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
+        self.aio(py)?.call_method0(py, intern!(py, "__aexit__"))
+    }
+
+    /// Makes each call of a function wait for one token.
+    #[pyo3(signature = (function, /))]
+    fn __call__<'py>(
+        this: &Bound<'py, Self>,
+        function: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("sluicegate._waiting")?.call_method1("throttled", (this, function))
     }
 
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
-        self.decision(py, Action::Reset, 0, key).map(drop)
+        self.store.change(py, Action::Reset, &self.rules, self.digest_of(key)?)
     }
 
     /// Gives one key its own rate in every process, keeping its usage. `None` ends that.
@@ -232,7 +341,8 @@ impl Limiter {
                 "an override can have a concurrency rule only where the limiter's own rate has one",
             ));
         }
-        self.decision(py, Action::Override(&rate::text(&rules)), 0, key).map(drop)
+        let action = Action::Override(&rate::text(&rules));
+        self.store.change(py, action, &self.rules, self.digest_of(key)?)
     }
 
     /// The same methods as coroutines.
@@ -243,10 +353,11 @@ impl Limiter {
         }
         // Getting the GIL back can take a whole switch interval, for which the loop would stand still.
         let (store, rules) = (self.store.clone_ref(py), self.rules.clone());
-        let keeping_gil = Limiter { store, rules, keep_gil: true, aio: OnceLock::new(), ..*self };
+        let keeping_gil =
+            Limiter { store, rules, keep_gil: true, entered: None, aio: OnceLock::new(), ..*self };
         let aio = py
             .import("sluicegate._aio")?
-            .call_method1("AsyncLimiter", (keeping_gil, self.store.is_remote()))?;
+            .call_method1("AsyncLimiter", (keeping_gil, self.store.is_remote(), self.has_slots))?;
         Ok(self.aio.get_or_init(|| aio.unbind()))
     }
 
@@ -256,6 +367,7 @@ impl Limiter {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(self.aio.get())?;
+        visit.call(&self.entered)?;
         self.store.traverse(visit)
     }
 }

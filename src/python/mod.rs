@@ -18,6 +18,7 @@ mod reservation;
 mod response;
 mod store;
 mod ticket;
+mod waiter;
 
 use pyo3::prelude::*;
 
@@ -29,7 +30,7 @@ mod _native {
             FixedWindow, LeakyBucket, RedisTokenBucket, SlidingWindowCounter, SlidingWindowLog,
             TokenBucket,
         },
-        budget::{Budget, Rate, check_cost},
+        budget::{Budget, Rate, check_cost, read_max_wait},
         clock::ManualClock,
         decision::Decision,
         errand::{Errand, run_errands},
@@ -38,6 +39,7 @@ mod _native {
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},
         ticket::Ticket,
+        waiter::Waiter,
     };
 
     #[pymodule_init]

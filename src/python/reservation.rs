@@ -9,8 +9,9 @@ use super::args::whole;
 use super::decision::Decision;
 use super::errand::WouldWait;
 use super::store::PyStore;
-use crate::claim::{Claim, Orders};
-use crate::store::{Action, Outcomes, leases};
+use crate::claim::Claim;
+use crate::store::{Action, Charge, leases};
+use crate::waiting::line;
 
 pyo3::create_exception!(
     sluicegate,
@@ -28,15 +29,16 @@ pub struct Reservation {
 
 impl Reservation {
     pub fn take(py: Python<'_>, store: &PyStore, mut claim: Claim) -> PyResult<Self> {
-        let mut answer = Outcomes::new();
         let action = Action::Hold(leases::holder());
-        let fits = store.apply(py, true, action, &[claim.charge()], &mut answer)?;
-        Claim::note_answer([&mut claim], &answer);
-        if !fits {
-            return Err(exceeded(py, &claim));
+        match Claim::take(&mut [&mut claim], &store.store, action, store.asking(py))? {
+            true => Ok(Reservation::of(py, store, claim)),
+            false => Err(exceeded(py, &claim)),
         }
-        claim.hold_slots(&store.store);
-        Ok(Reservation { store: store.clone_ref(py), claim })
+    }
+
+    /// For a claim that the store has granted.
+    pub fn of(py: Python<'_>, store: &PyStore, claim: Claim) -> Self {
+        Reservation { store: store.clone_ref(py), claim }
     }
 
     fn send(&mut self, py: Python<'_>, leaving: bool) -> PyResult<()> {
@@ -46,7 +48,7 @@ impl Reservation {
 
 /// The error for a claim that was refused.
 pub fn exceeded(py: Python<'_>, claim: &Claim) -> PyErr {
-    let decision = Decision::new(&claim.rules, &claim.outcomes);
+    let decision = Decision::new(claim.rules(), &claim.outcomes);
     let error = RateLimitExceeded::new_err(format!("rate limit exceeded: {}", decision.rule()));
     error.value(py).setattr("decision", decision).err().unwrap_or(error)
 }
@@ -58,17 +60,15 @@ pub fn send_orders(
     claims: &mut [&mut Claim],
     leaving: bool,
 ) -> PyResult<()> {
-    let due = || claims.iter().filter(|claim| claim.is_due(leaving));
-    let orders: Orders = due().flat_map(|claim| claim.orders(leaving)).collect();
-    let charges: Vec<_> = due().map(|claim| claim.charge()).collect();
-    if charges.is_empty() {
-        return Ok(());
-    }
-    let result = store.apply(py, true, Action::Each(&orders), &charges, &mut Outcomes::new());
-    if !result.as_ref().is_err_and(|error| error.is_instance_of::<WouldWait>(py)) {
+    let result = Claim::send(claims, leaving, |action: Action, charges: &[Charge]| {
+        let outcomes = store.asking(py)(action, charges)?;
+        charges.iter().for_each(|charge| line::nudge(&store.store, charge.key));
+        Ok(outcomes)
+    });
+    if result.as_ref().is_err_and(|error: &PyErr| !error.is_instance_of::<WouldWait>(py)) {
         claims.iter_mut().for_each(|claim| claim.sent(leaving));
     }
-    result.map(drop)
+    result
 }
 
 pub fn settle(claim: &mut Claim, actual: u64) -> PyResult<()> {
@@ -86,14 +86,14 @@ impl Reservation {
     }
 
     /// Frees the concurrency slots, as leaving a `with` block does.
-    fn release(&mut self, py: Python<'_>) -> PyResult<()> {
+    pub fn release(&mut self, py: Python<'_>) -> PyResult<()> {
         self.send(py, true)
     }
 
     /// How things stood just after the tokens were taken.
     #[getter]
     fn decision(&self) -> Decision {
-        Decision::new(&self.claim.rules, &self.claim.outcomes)
+        Decision::new(self.claim.rules(), &self.claim.outcomes)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -14,12 +14,16 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::args::{text, whole, wrong_type, wrong_value};
 use super::clock::{ManualClock, unix_nanos};
 use super::{errand, remote};
-use crate::clock::Clock;
+use crate::claim::Ask;
+use crate::clock::{Clock, GivenTime, Micros};
+use crate::key::Digest;
+use crate::rule::Rule;
 use crate::store::remote::Remote;
 use crate::store::{
     self, Action, Backend, Charge, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError,
-    Report, Store, shared,
+    Outcomes, Report, Store, shared,
 };
+use crate::waiting::{Wait, line};
 
 pyo3::create_exception!(
     sluicegate,
@@ -285,6 +289,44 @@ impl PyStore {
             }
             _ => Ok(()),
         }
+    }
+
+    /// `apply`, for those who want the outcomes and keep the GIL.
+    pub fn asking(&self, py: Python<'_>) -> impl Ask<PyErr> {
+        move |action: Action, charges: &[Charge]| {
+            let mut outcomes = Outcomes::new();
+            self.apply(py, true, action, charges, &mut outcomes).map(|_| outcomes)
+        }
+    }
+
+    /// Resets a key or overrides it, and has its waiters decide again.
+    pub fn change(
+        &self,
+        py: Python<'_>,
+        action: Action,
+        rules: &[Rule],
+        key: Digest,
+    ) -> PyResult<()> {
+        self.asking(py)(action, &[Charge { rules, key, tokens: 0 }])?;
+        line::nudge(&self.store, key);
+        Ok(())
+    }
+
+    /// The clock, if it is a `ManualClock`.
+    pub fn manual_clock(&self) -> Option<&Arc<GivenTime>> {
+        match &self.store.clock {
+            Clock::Given(time) if self.callable.is_none() => Some(time),
+            _ => None,
+        }
+    }
+
+    /// Moves a manual clock on, in place of a sleep. False if the clock is not one.
+    pub fn skip_ahead(&self, time: Micros) -> bool {
+        self.manual_clock().is_some_and(|clock| clock.advance(time.saturating_mul(1000)))
+    }
+
+    pub fn start_waiting(&self, holds: bool) -> Wait {
+        Wait::new(&self.store, self.manual_clock().cloned(), holds)
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> PyStore {

@@ -8,17 +8,19 @@ use smallvec::SmallVec;
 
 use super::args::whole;
 use super::budget::{Budget, Rate};
-use super::clock::to_seconds;
 use super::decision::Decision;
 use super::errand::WouldWait;
 use super::request::Request;
 use super::reservation::{send_orders, settle};
 use super::response::Fields;
 use super::store::PyStore;
+use super::waiter::{self, Answer};
 use crate::claim::Claim;
 use crate::http::{self, Layer, problem};
 use crate::rate;
-use crate::store::{Action, Charge, Outcomes, leases};
+use crate::store::{Action, leases};
+use crate::waiting::Wait;
+use crate::waiting::line::Bell;
 
 /// What a request asks of one limit, and what the limit's rules said.
 struct Spend {
@@ -33,7 +35,7 @@ impl Spend {
     }
 
     fn layers(&self) -> impl Iterator<Item = Layer<'_>> {
-        let (name, rules) = (self.budget.get().name.as_deref(), &self.claim.rules);
+        let (name, rules) = (self.budget.get().name.as_deref(), self.claim.rules());
         rules.iter().zip(&self.claim.outcomes).map(move |(rule, outcome)| Layer {
             name,
             has_siblings: rules.len() > 1,
@@ -53,6 +55,9 @@ pub struct Ticket {
     /// Those from here on have not been charged.
     charged: usize,
     progress: Progress,
+    /// For the spends that are being charged, if they may have to wait their turn.
+    wait: Option<Box<Wait>>,
+    bell: Bell,
     /// Whether there may be something to `book` when the response ends.
     #[pyo3(get, set)]
     is_open: bool,
@@ -64,13 +69,12 @@ pub struct Ticket {
     headers: Option<Py<PyAny>>,
 }
 
-/// How far `charge` had got when it had to wait for the store, so that it can carry on.
+/// How far `charge` had got when it had to wait for the store or for a turn, so that it can carry on.
 #[derive(Default)]
 enum Progress {
     #[default]
     Idle,
-    /// With the first spend that is its own.
-    Charging(usize),
+    Charging,
     /// After a refusal, or after this error.
     Refunding(Option<PyErr>),
 }
@@ -94,46 +98,77 @@ impl Ticket {
             let cost = whole("cost", &cost)?;
             if paid.is_none_or(|paid| paid < cost) {
                 let tokens = cost - paid.unwrap_or(0);
-                let claim = Claim::new(rate.get().0.clone(), key, tokens);
+                let mut claim = Claim::new(rate.get().0.clone(), key, tokens);
+                claim.patience = budget.get().max_wait;
                 self.spends.push(Spend { budget, rate, claim });
             }
             Ok(())
         })
     }
 
-    /// Charges the spends from `self.charged` on. They go together unless two share a key.
-    fn charge_pending(&mut self, py: Python<'_>) -> PyResult<bool> {
+    /// The end of the spends that can be charged next in one call, in which no key may repeat.
+    fn batch_end(&self) -> usize {
+        let repeats = |nth: &usize| {
+            let key = self.spends[*nth].claim.key;
+            self.spends[self.charged..*nth].iter().any(|earlier| earlier.claim.key == key)
+        };
+        (self.charged + 1..self.spends.len()).find(repeats).unwrap_or(self.spends.len())
+    }
+
+    /// Charges the spends from `self.charged` on.
+    fn charge_pending(&mut self, py: Python<'_>) -> PyResult<Answer> {
         while self.charged < self.spends.len() {
-            let pending = &mut self.spends[self.charged..];
-            let repeats = |nth: &usize| {
-                pending[..*nth].iter().any(|earlier| earlier.claim.key == pending[*nth].claim.key)
-            };
-            let together = (1..pending.len()).find(repeats).unwrap_or(pending.len());
-            let batch = &mut pending[..together];
-            let mut outcomes = Outcomes::new();
-            let charges: SmallVec<[Charge; 4]> =
-                batch.iter().map(|spend| spend.claim.charge()).collect();
-            let has_slots = batch.iter().any(|spend| rate::has_slots(&spend.rate.get().0));
-            let action =
-                match has_slots || batch.iter().any(|spend| spend.budget.get().is_refundable()) {
-                    true => Action::Hold(leases::holder()),
-                    false => Action::Take,
+            let end = self.batch_end();
+            let batch = &mut self.spends[self.charged..end];
+            let holds = batch.iter().any(|spend| {
+                rate::has_slots(&spend.rate.get().0) || spend.budget.get().is_refundable()
+            });
+            let may_wait = |claim: &Claim| claim.patience.is_some() || claim.leaks();
+            let mut store = None;
+            let mut claims: SmallVec<[&mut Claim; 4]> = SmallVec::new();
+            for Spend { budget, claim, .. } in batch.iter_mut() {
+                store = Some(budget.get().store.get());
+                claims.push(claim);
+            }
+            let Some(store) = store else { break };
+            let fits = if claims.iter().any(|claim| may_wait(claim)) {
+                let wait = self.wait.get_or_insert_with(|| {
+                    let mut wait = Box::new(store.start_waiting(holds));
+                    wait.set_bell(self.bell.clone());
+                    wait
+                });
+                let fits = match waiter::advance(py, store, wait, &mut claims)? {
+                    Answer::Final(fits) => fits,
+                    pause => return Ok(pause),
                 };
-            let fits = batch[0].store().apply(py, true, action, &charges, &mut outcomes)?;
-            drop(charges);
-            Claim::note_answer(batch.iter_mut().map(|spend| &mut spend.claim), &outcomes);
-            for Spend { budget, claim, .. } in batch.iter_mut().filter(|_| fits) {
-                let budget = budget.get();
-                self.is_open |= claim.hold_slots(&budget.store.get().store);
-                self.is_open |= budget.count_if.is_some();
-            }
+                self.wait = None;
+                fits
+            } else {
+                let action = if holds { Action::Hold(leases::holder()) } else { Action::Take };
+                Claim::take(&mut claims, &store.store, action, store.asking(py))?
+            };
+            drop(claims);
             if !fits {
-                self.spends.truncate(self.charged + together);
-                return Ok(false);
+                self.spends.truncate(end);
+                return Ok(Answer::Final(false));
             }
-            self.charged += together;
+            self.is_open |= batch
+                .iter()
+                .any(|spend| spend.claim.is_due(true) || spend.budget.get().count_if.is_some());
+            self.charged = end;
         }
-        Ok(true)
+        Ok(Answer::Final(true))
+    }
+
+    /// Leaves the line that the request is in. What it was charged there counts as charged.
+    fn stop_waiting(&mut self) {
+        if let Some(wait) = self.wait.take() {
+            let end = self.batch_end();
+            let batch = self.spends[self.charged..end].iter_mut().map(|spend| &mut spend.claim);
+            if wait.abandon(&mut batch.collect::<Vec<_>>()) {
+                self.charged = end;
+            }
+        }
     }
 
     fn outlet<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -181,6 +216,8 @@ impl Ticket {
             spends: Vec::new(),
             charged: 0,
             progress: Progress::Idle,
+            wait: None,
+            bell: Bell::default(),
             is_open: false,
             status: None,
             headers: None,
@@ -189,51 +226,55 @@ impl Ticket {
 
     /// Charges `terms`, each `(budget, rate, key, cost)` and all on one store.
     ///
-    /// Returns the seconds for which to hold the request, or `None` if it is refused. After a
+    /// Returns whether the request is admitted, or else a pause, after which to `resume`. After a
     /// refusal or an error nothing is left charged, by this call or by an earlier one.
     fn charge<'py>(
         &mut self,
         request: &Bound<'py, PyDict>,
         terms: &Bound<'py, PyList>,
-    ) -> PyResult<Option<f64>> {
-        let (py, request) = (request.py(), Request { raw: request, asgi: self.asgi });
-        loop {
-            self.progress = match std::mem::take(&mut self.progress) {
-                Progress::Idle => {
-                    self.spends.truncate(self.charged);
-                    match self.add(request, terms) {
-                        Ok(()) => Progress::Charging(self.charged),
-                        Err(error) => Progress::Refunding(Some(error)),
-                    }
-                }
-                Progress::Charging(first) => match self.charge_pending(py) {
-                    Ok(true) => {
-                        let outcomes =
-                            self.spends[first..].iter().flat_map(|spend| &spend.claim.outcomes);
-                        return Ok(Some(to_seconds(
-                            outcomes.map(|outcome| outcome.delay).max().unwrap_or(0),
-                        )));
-                    }
-                    Ok(false) => Progress::Refunding(None),
-                    Err(error) if error.is_instance_of::<WouldWait>(py) => {
-                        self.progress = Progress::Charging(first);
-                        return Err(error);
-                    }
-                    Err(error) => Progress::Refunding(Some(error)),
-                },
-                Progress::Refunding(cause) => match self.refund(py) {
-                    Ok(()) => return cause.map_or(Ok(None), Err),
-                    Err(error) => {
-                        self.progress = Progress::Refunding(cause);
-                        return Err(error);
-                    }
-                },
+    ) -> PyResult<Answer> {
+        if let Progress::Idle = self.progress {
+            self.spends.truncate(self.charged);
+            self.progress = match self.add(Request { raw: request, asgi: self.asgi }, terms) {
+                Ok(()) => Progress::Charging,
+                Err(error) => Progress::Refunding(Some(error)),
             };
+        }
+        self.resume(request.py())
+    }
+
+    fn resume(&mut self, py: Python<'_>) -> PyResult<Answer> {
+        let cause = match std::mem::take(&mut self.progress) {
+            Progress::Refunding(cause) => cause,
+            _ => match self.charge_pending(py) {
+                Ok(Answer::Final(true)) => return Ok(Answer::Final(true)),
+                Ok(Answer::Final(false)) => None,
+                Err(error) if !error.is_instance_of::<WouldWait>(py) => Some(error),
+                unfinished => {
+                    self.progress = Progress::Charging;
+                    return unfinished;
+                }
+            },
+        };
+        match self.abandon(py) {
+            Ok(()) => cause.map_or(Ok(Answer::Final(false)), Err),
+            Err(error) => {
+                self.progress = Progress::Refunding(cause);
+                Err(error)
+            }
         }
     }
 
-    /// Gives back all that this request has been charged.
-    fn refund(&mut self, py: Python<'_>) -> PyResult<()> {
+    /// As `Waiter.listen`.
+    fn listen(&mut self, ring: Py<PyAny>, home: usize) {
+        self.bell = waiter::bell(ring, home);
+        self.wait.iter_mut().for_each(|wait| wait.set_bell(self.bell.clone()));
+    }
+
+    /// Stops any waiting, and gives back all that this request has been charged.
+    fn abandon(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.stop_waiting();
+        self.progress = Progress::Idle;
         self.spends[..self.charged].iter_mut().for_each(|spend| _ = spend.claim.settle(0));
         self.book(py, true)?;
         self.spends.drain(..std::mem::take(&mut self.charged));
@@ -256,6 +297,7 @@ impl Ticket {
 
     /// Notes a refund for each limit whose `count_if` rejects the status, unless it was settled.
     fn judge(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.stop_waiting();
         for spend in &mut self.spends[..self.charged] {
             if let Some(count_if) = &spend.budget.get().count_if
                 && !count_if.bind(py).call1((self.status.unwrap_or(500),))?.is_truthy()?
@@ -304,7 +346,7 @@ impl Ticket {
     #[getter]
     fn decision(&self) -> PyResult<Decision> {
         let (spend, _) = self.refusal()?;
-        Ok(Decision::new(&spend.claim.rules, &spend.claim.outcomes))
+        Ok(Decision::new(spend.claim.rules(), &spend.claim.outcomes))
     }
 
     /// The value of `Retry-After`, if waiting would help.

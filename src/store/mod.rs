@@ -5,7 +5,7 @@ mod failover;
 pub mod leases;
 mod local;
 mod location;
-mod lock;
+pub mod lock;
 mod memory;
 mod notice;
 mod overrides;

@@ -41,10 +41,10 @@ impl Outcomes {
         Outcomes::default()
     }
 
-    /// The rules that `key`'s outcomes are of: its override's, or else those that were `written`.
+    /// The rules that `key`'s outcomes are of, if they are not its limit's own.
     #[inline]
-    pub fn rules<'a>(&'a self, key: Digest, written: &'a Arc<[Rule]>) -> &'a Arc<[Rule]> {
-        self.overrides.iter().find(|(other, _)| *other == key).map_or(written, |(_, own)| own)
+    pub fn overriding(&self, key: Digest) -> Option<&Arc<[Rule]>> {
+        self.overrides.iter().find(|(other, _)| *other == key).map(|(_, own)| own)
     }
 }
 

@@ -19,6 +19,7 @@ from sluicegate._gate.limit import (
 )
 from sluicegate._gate.plan import NO_PLAN, Plan, Stage
 from sluicegate._gate.visit import AsyncVisit
+from sluicegate._waiting import wait_async
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -63,8 +64,10 @@ async def serve(
         for stage in visit.plan.early:
             if not stage.is_instant:
                 await stage.gate._admit(visit, stage)
-            elif (delay := visit.charge(scope, stage.fixed)) != 0:
-                await stage.gate._hold_or_refuse(delay)
+            elif (answer := visit.charge(scope, stage.fixed)) is not True and (
+                answer is False or not await wait_async(visit, False)
+            ):
+                raise Refused(stage.gate)
         if scope["type"] == "websocket":
             visit.receive = _limiting_messages(visit.message_plan, scope, receive, send)
         await handle(scope, visit.receive, send)
@@ -127,10 +130,7 @@ class AsgiGate(BaseGate[App]):
         await self._charge(visit, stage.fixed or await self._terms(visit, stage))
 
     async def _charge(self, visit: AsgiVisit, terms: list[Term]) -> None:
-        await self._hold_or_refuse(await visit.charge_async(visit.scope, terms))
-
-    async def _hold_or_refuse(self, delay: float | None) -> None:
-        if not await self._hold_async(delay):
+        if not await visit.admit(visit.scope, terms):
             raise Refused(self)
 
     async def _terms(self, visit: AsgiVisit, stage: Stage) -> list[Term]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from sluicegate import _errands, keys
+from sluicegate import keys
 from sluicegate._gate import marks
 from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name
 from sluicegate._gate.plan import NO_PLAN, Account, Planner, check_same_rate
@@ -18,6 +17,8 @@ from sluicegate._gate.visit import RequestReservation
 from sluicegate._native import Decision, HttpOptions, Rate
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     from sluicegate._native import _OnError, _Proxies
 
 App = TypeVar("App")
@@ -91,11 +92,13 @@ class BaseGate(ABC, Generic[App]):
         methods: Iterable[str] | None = None,
         skip: OfRequest | None = None,
         count_if: Callable[[int], object] | None = None,
+        max_wait: float | timedelta = 0,
     ) -> Limit:
         """A limit, to put on a view, a class-based view, a blueprint, a router or the app.
 
         `rate`, `key`, `cost` and `skip` may be callables that take the request. `count_if` takes
-        the response's status code, and the tokens are given back if it returns false.
+        the response's status code, and the tokens are given back if it returns false. A request
+        that does not fit is held for up to `max_wait` seconds before it is refused.
         """
         if callable(rate) and self._is_group(rate):
             raise TypeError('give the rate first: gate.limit("100/minute")(target)')
@@ -109,6 +112,7 @@ class BaseGate(ABC, Generic[App]):
             methods,
             skip,
             count_if,
+            max_wait,
         )
         if name is not None and isinstance(limit.rate, Rate):
             # A line that runs again is an app factory's, and may bring another app's rate.
@@ -170,17 +174,6 @@ class BaseGate(ABC, Generic[App]):
     def _as_callable(self, option: Any) -> Any:
         """Lets a framework turn a marker of its own into a callable that takes the request."""
         return option
-
-    def _hold(self, delay: float | None) -> bool:
-        """Waits for a request's turn at a leaky bucket. Returns whether it was admitted."""
-        if delay and self._storage.really_waits:
-            time.sleep(delay)
-        return delay is not None
-
-    async def _hold_async(self, delay: float | None) -> bool:
-        if delay and self._storage.really_waits:
-            await _errands.sleep(delay)
-        return delay is not None
 
     def _is_serving(self) -> bool:
         """False if a view is being called as a plain function, outside any request."""

@@ -9,9 +9,11 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sluicegate import keys
-from sluicegate._native import Budget, KeySource, Rate, check_cost
+from sluicegate._native import Budget, KeySource, Limiter, Rate, check_cost, read_max_wait
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     from sluicegate._gate.base import BaseGate
 
 Target = TypeVar("Target")
@@ -51,6 +53,7 @@ class Limit:
         methods: Iterable[str] | None = None,
         skip: OfRequest | None = None,
         count_if: Callable[[int], object] | None = None,
+        max_wait: float | timedelta = 0,
     ) -> None:
         rate, key, cost, skip = map(gate._as_callable, (rate, key, cost, skip))
         if count_if is not None:
@@ -58,6 +61,8 @@ class Limit:
             if is_async(count_if):
                 raise TypeError("count_if must not be async: it takes only the status code")
         self.count_if = count_if
+        read_max_wait(max_wait)
+        self.max_wait = max_wait
         self.gate = gate
         self.name = check_name(name)
         self.key = key
@@ -146,7 +151,7 @@ def check_name(name: str | None) -> str | None:
 
 def check_callable(option: str, function: object, *parameters: str) -> None:
     wanted = f"{option} must be a callable that takes ({', '.join(parameters)})"
-    if not callable(function):
+    if not callable(function) or isinstance(function, Limiter):
         hint = "; sluicegate.keys has some" if option == "key" else ""
         raise TypeError(f"{wanted}, not {type(function).__name__}{hint}")
     if function is keys.header:

@@ -74,7 +74,7 @@ class Stage:
                 if term := await limit.term(budget, request):
                     terms.append(term)
         except BaseException:
-            visit.refund()
+            visit.abandon()
             raise
         return terms
 
@@ -111,7 +111,7 @@ class Account:
         if name is not None and isinstance(rate, Rate):
             check_same_rate(name, rate, self._named_rates.setdefault(name, rate))
         store, identity = self._space.locate(place if name is None else name)
-        return Budget(store, self.gate._options, identity, name, limit.count_if)
+        return Budget(store, self.gate._options, identity, name, limit.count_if, limit.max_wait)
 
 
 class Planner:

@@ -56,10 +56,6 @@ class Storage:
         self._on_error = on_error
         self._checked = self._open()  # Bad options need not wait for an app.
 
-    @property
-    def really_waits(self) -> bool:
-        return not isinstance(self.clock or test_clock, ManualClock)
-
     def for_app(self, app_name: str, file: str = "") -> Space:
         """Each call is for another app, which in a store of no lasting name starts fresh."""
         if not self.ends_with_the_app:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from sluicegate import _errands
+from sluicegate import _errands, _waiting
 from sluicegate._native import Budget, HttpOptions, Ticket
 
 if TYPE_CHECKING:
@@ -23,6 +23,10 @@ class Visit(Ticket):
     def options(self) -> HttpOptions:
         """The innermost gate's, by which `client_address(request)` reads the address."""
         return [*self.plan.accounts.values()][-1].gate._options
+
+    def admitted(self, answer: bool | float) -> bool:
+        """Whether the request is admitted, after any wait that `charge` asked for."""
+        return answer if isinstance(answer, bool) else _waiting.wait(self)
 
     def close(self) -> None:
         """At the end of the response: applies `count_if`, and frees the request's slots."""
@@ -60,11 +64,15 @@ class AsyncVisit(Visit):
     is_remote: bool
     """Set only once the request has used a remote store."""
 
-    async def charge_async(self, request: Mapping[str, Any], terms: list[Term]) -> float | None:
-        if not (terms and terms[0][0].is_remote):
-            return self.charge(request, terms)
-        self.is_remote = self.is_open = True
-        return await _errands.call(self.charge, request, terms)
+    async def admit(self, request: Mapping[str, Any], terms: list[Term]) -> bool:
+        """Charges the terms, and waits for the request's turn if they allow that."""
+        is_remote = bool(terms) and terms[0][0].is_remote
+        if is_remote:
+            self.is_remote = self.is_open = True
+            answer = await _errands.call(self.charge, request, terms)
+        else:
+            answer = self.charge(request, terms)
+        return answer if isinstance(answer, bool) else await _waiting.wait_async(self, is_remote)
 
     async def close_async(self) -> None:
         if self.is_open:
