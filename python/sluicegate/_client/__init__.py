@@ -1,0 +1,1 @@
+"""What the transports for outgoing calls share. No HTTP library."""
