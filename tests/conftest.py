@@ -7,7 +7,13 @@ import pytest
 from sluicegate import ManualClock
 from sluicegate._native import shared_path_prefixes
 
-pytest_plugins = ["pytester", "support.servers", "support.redis_servers"]
+pytest_plugins = [
+    "pytester",
+    "support.servers",
+    "support.redis_servers",
+    "support.database_servers",
+]
+DATABASES = ["postgresql", "mysql", "sqlite", "memcached", "mongodb"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +35,11 @@ def shared_url():
             os.unlink(path)
 
 
-@pytest.fixture(params=["memory", "shared", "redis", "valkey", "cluster"])
+@pytest.fixture(params=["memory", "shared", "redis", "valkey", "cluster", *DATABASES])
 def store(request):
     """The URL of an empty store of each kind."""
     if request.param == "memory":
         return "memory://"
+    if request.param in DATABASES:
+        return request.getfixturevalue("lasting_database")(request.param).empty_url()
     return request.getfixturevalue(f"{request.param}_url")

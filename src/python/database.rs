@@ -1,5 +1,193 @@
+//! A `sluicegate.stores.Database` as a driver. It is only called on threads that are attached.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString};
+
+use super::clock::unix_nanos;
+use super::remote::{interrupt, repeat_in_python, yielding};
+use crate::clock::Micros;
+use crate::store::database::Databases;
+use crate::store::database::driver::{Bell, Connection, Driver, Row};
+use crate::store::remote::{Failure, Task, generation};
 
 pub fn register(_native: &Bound<'_, PyModule>) -> PyResult<()> {
     Ok(())
+}
+
+/// `databases` is a list with one for each server.
+pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
+    let driver = |database: Bound<'_, PyAny>| {
+        let error: f64 = database.getattr("clock_error")?.extract()?;
+        Ok(Box::new(PyDriver {
+            name: database.getattr("name")?.extract()?,
+            max_connections: database.getattr("max_connections")?.extract::<usize>()?.max(1),
+            clock_error: (error.clamp(0.0, 86_400.0) * 1e6) as Micros,
+            database: Arc::new(database.unbind()),
+        }) as Box<dyn Driver>)
+    };
+    let drivers = databases.try_iter()?.map(|database| driver(database?));
+    Databases::new(drivers.collect::<PyResult<_>>()?)
+        .ok_or_else(|| PyValueError::new_err("the store has no servers"))
+}
+
+struct PyDriver {
+    database: Arc<Py<PyAny>>,
+    name: String,
+    max_connections: usize,
+    clock_error: Micros,
+}
+
+/// Runs `work`, and has `database` say what any exception means.
+fn ask<T>(database: &Py<PyAny>, work: impl FnOnce(Python) -> PyResult<T>) -> Result<T, Failure> {
+    Python::attach(|py| {
+        let explained = yielding(|| match work(py) {
+            Ok(done) => Ok(Ok(done)),
+            Err(error) => {
+                let meaning = database.call_method1(py, "_explain", (error.value(py),))?;
+                match meaning.extract(py)? {
+                    Some((true, why)) => Ok(Err(Failure::Outage(why))),
+                    Some((false, why)) => Ok(Err(Failure::Misconfigured(why))),
+                    None => Err(error),
+                }
+            }
+        });
+        explained.map_err(interrupt)?
+    })
+}
+
+impl Driver for PyDriver {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn max_connections(&self) -> usize {
+        self.max_connections
+    }
+
+    fn clock_error(&self) -> Micros {
+        self.clock_error
+    }
+
+    fn connect(&self) -> Result<Box<dyn Connection>, Failure> {
+        ask(&self.database, |py| {
+            let (connection, closer) = self.database.call_method0(py, "_open")?.extract(py)?;
+            let (database, made_in) = (self.database.clone(), generation());
+            Ok(Box::new(PyConnection { connection, closer: Some(closer), database, made_in }) as _)
+        })
+    }
+
+    fn bell(&self) -> Result<Box<dyn Bell>, Failure> {
+        ask(&self.database, |py| {
+            let lock = py.import("threading")?.call_method0("Lock")?;
+            lock.call_method0("acquire")?;
+            Ok(Box::new(HeldLock(lock.unbind())) as _)
+        })
+    }
+
+    fn repeat(&self, task: Task) -> io::Result<()> {
+        repeat_in_python(task)
+    }
+}
+
+struct PyConnection {
+    connection: Py<PyAny>,
+    /// Holds the connection too, and closes it when it is dropped.
+    closer: Option<Py<PyAny>>,
+    database: Arc<Py<PyAny>>,
+    made_in: u32,
+}
+
+impl Drop for PyConnection {
+    fn drop(&mut self) {
+        match self.closer.take() {
+            // A driver that is closed or collected in a forked child hangs up on the parent too.
+            closer if self.made_in != generation() => std::mem::forget(closer),
+            closer => yielding(|| drop(closer)),
+        }
+    }
+}
+
+impl PyConnection {
+    /// `read` takes the method's result apart, and `wanted` says what that has to be.
+    fn call<'py, T>(
+        &self,
+        method: &Bound<'py, PyString>,
+        args: impl PyCallArgs<'py>,
+        wanted: &str,
+        read: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let result = self.connection.bind(method.py()).call_method1(method, args)?;
+        read(&result).map_err(|why| {
+            PyTypeError::new_err(format!("a store's {method}() must return {wanted}: {why}"))
+        })
+    }
+}
+
+fn row(found: &Bound<'_, PyAny>) -> PyResult<Option<Row>> {
+    let parts: Option<(Bound<PyBytes>, Bound<PyBytes>)> = found.extract()?;
+    Ok(parts.map(|(value, version)| Row {
+        value: value.as_bytes().into(),
+        version: version.as_bytes().into(),
+    }))
+}
+
+impl Connection for PyConnection {
+    fn read(&self, key: &str) -> Result<Option<Row>, Failure> {
+        ask(&self.database, |py| self.call(intern!(py, "read"), (key,), "two bytes or None", row))
+    }
+
+    fn replace(
+        &self,
+        key: &str,
+        version: Option<&[u8]>,
+        value: &[u8],
+        seconds: Option<u64>,
+    ) -> Result<(bool, Option<Row>), Failure> {
+        ask(&self.database, |py| {
+            let args = (key, version, value, seconds);
+            self.call(intern!(py, "replace"), args, "a bool and a row", |result| {
+                let (is_written, found) = result.extract()?;
+                Ok((is_written, row(&found)?))
+            })
+        })
+    }
+
+    fn now(&self) -> Result<Option<Micros>, Failure> {
+        ask(&self.database, |py| {
+            self.call(intern!(py, "now"), (), "Unix seconds or None", |time| {
+                (!time.is_none()).then(|| Ok(unix_nanos("the time", time)? / 1000)).transpose()
+            })
+        })
+    }
+
+    fn remove_expired(&self, most: u64) -> Result<u64, Failure> {
+        ask(&self.database, |py| {
+            self.call(intern!(py, "remove_expired"), (most,), "a count", |count| count.extract())
+        })
+    }
+
+    fn is_stale(&self) -> Result<bool, Failure> {
+        ask(&self.database, |py| self.call(intern!(py, "is_stale"), (), "a bool", Bound::is_truthy))
+    }
+}
+
+/// A `threading.Lock`, whose wait heeds Ctrl-C, and which gevent replaces with its own.
+struct HeldLock(Py<PyAny>);
+
+impl Bell for HeldLock {
+    fn wait(&self, most: Duration) -> Result<(), Failure> {
+        let wait = |py: Python| self.0.call_method1(py, "acquire", (true, most.as_secs_f64()));
+        yielding(|| Python::attach(wait)).map(drop).map_err(interrupt)
+    }
+
+    fn ring(&self) {
+        _ = yielding(|| Python::attach(|py| self.0.call_method0(py, "release"))).map_err(interrupt);
+    }
 }

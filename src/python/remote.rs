@@ -1,4 +1,4 @@
-//! Opening remote stores, by URL or through a Python client's connections.
+//! Opening remote stores, by URL or through a Python driver's connections.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -9,14 +9,15 @@ use parking_lot::Mutex;
 use pyo3::exceptions::{PyOSError, PyTimeoutError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCFunction};
+use pyo3::types::{PyBytes, PyCFunction, PyList};
 
+use super::database;
 use super::store::StoreError;
 use crate::key::{Digest, Key};
 use crate::store::redis::url::{self, Address, Servers, Topology, Url};
 use crate::store::redis::{Connector, Link, Redis, Sockets, Stream};
 use crate::store::remote::{Failure, Remote, Server, Task};
-use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Memory, shared};
+use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Memory, leases, shared};
 
 /// Limiters on one store share its connections and its breaker. Taken only while attached to
 /// Python, so never held across a fork.
@@ -39,10 +40,18 @@ pub fn open_url(
     })
 }
 
-pub fn open_client(client: &Bound<'_, PyAny>, max_memory: Option<u64>) -> PyResult<Arc<Remote>> {
-    let py = client.py();
-    let adapter = py.import("sluicegate.stores")?.call_method1("_adapt", (client,))?;
-    open(py, adapter.getattr("_identity")?.extract()?, max_memory, || {
+/// `store` is a database or its URL, or a Redis client.
+pub fn open_through_python(
+    store: &Bound<'_, PyAny>,
+    max_memory: Option<u64>,
+) -> PyResult<Arc<Remote>> {
+    let py = store.py();
+    let adapted = py.import("sluicegate.stores")?.call_method1("_adapt", (store,))?;
+    let (identity, adapter): (String, Bound<PyAny>) = adapted.extract()?;
+    if adapter.is_instance_of::<PyList>() {
+        return open(py, identity, max_memory, || database::open(&adapter));
+    }
+    open(py, identity, max_memory, || {
         let seeds: Vec<(String, u16)> = adapter.getattr("_seeds")?.extract()?;
         let seed =
             |(name, port)| if port == 0 { Address::Unix(name) } else { Address::Tcp(name, port) };
@@ -63,22 +72,22 @@ pub fn open_client(client: &Bound<'_, PyAny>, max_memory: Option<u64>) -> PyResu
     })
 }
 
-fn open(
+fn open<S: Server + 'static>(
     py: Python<'_>,
     identity: String,
     max_memory: Option<u64>,
-    make: impl FnOnce() -> PyResult<Redis>,
+    make: impl FnOnce() -> PyResult<S>,
 ) -> PyResult<Arc<Remote>> {
     if let Some(remote) = OPEN.lock().get(&identity).and_then(Weak::upgrade) {
         return Ok(remote);
     }
-    let redis = make()?;
-    let name = Digest::PUBLIC.of(&Key::text(redis.describe().as_bytes())).1;
+    let server = make()?;
+    let name = Digest::PUBLIC.of(&Key::text(server.describe().as_bytes())).1;
     let stand_in = match shared::open_stand_in(name, max_memory) {
         Ok(opened) => Backend::Shared(opened.shared),
         Err(_) => Backend::Memory(Memory::new(max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)).into()),
     };
-    let remote = Remote::new(Box::new(redis), stand_in);
+    let remote = Remote::new(Box::new(server), stand_in);
     run_io(py, &*remote.server, || remote.check())??;
     let mut open = OPEN.lock();
     open.retain(|_, remote| remote.strong_count() > 0);
@@ -97,6 +106,32 @@ pub fn run_io<T: Send>(
     }
     let result = work();
     INTERRUPTION.take().map_or(Ok(result), Err)
+}
+
+/// Has `run_io` raise `error`. The failure ends the work, and does not trip the breaker.
+pub fn interrupt(error: PyErr) -> Failure {
+    // The call may have taken slots, which its caller will never free.
+    leases::change_holder();
+    drop(INTERRUPTION.replace(Some(error)));
+    Failure::Misconfigured("the call was interrupted".into())
+}
+
+/// Runs Python code during which other greenlets may run, and must not find our interruption.
+pub fn yielding<T>(work: impl FnOnce() -> T) -> T {
+    let own = INTERRUPTION.take();
+    let result = work();
+    INTERRUPTION.set(own);
+    result
+}
+
+/// `Server::repeat`, on one of Python's threads.
+pub fn repeat_in_python(task: Task) -> io::Result<()> {
+    let start = |py: Python| {
+        // No caller is there to be interrupted.
+        let task = PyCFunction::new_closure(py, None, None, move |_, _| yielding(&task))?;
+        py.import("sluicegate.stores._background")?.call_method1("repeat", (task,)).map(drop)
+    };
+    yielding(|| Python::attach(start)).map_err(io::Error::other)
 }
 
 /// A `sluicegate.stores.RedisClient`. It is only ever called on a thread that is attached already.
@@ -122,10 +157,7 @@ impl Connector for ThroughClient {
     }
 
     fn repeat(&self, task: Task) -> io::Result<()> {
-        Python::attach(|py| {
-            let task = PyCFunction::new_closure(py, None, None, move |_, _| task())?;
-            self.0.call_method1(py, "_repeat", (task,)).map(drop).map_err(io::Error::other)
-        })
+        repeat_in_python(task)
     }
 }
 

@@ -138,7 +138,9 @@ impl<'py> Options<'py> {
             (Some(Location::Redis(url)), Some(text)) => {
                 Backend::Remote(remote::open_url(py, text.extract()?, *url, self.max_memory)?)
             }
-            (None, Some(client)) => Backend::Remote(remote::open_client(client, self.max_memory)?),
+            (Some(Location::Database) | None, Some(store)) => {
+                Backend::Remote(remote::open_through_python(store, self.max_memory)?)
+            }
         })
     }
 

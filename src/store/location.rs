@@ -3,16 +3,21 @@
 use super::redis::url;
 
 const MAX_NAME: usize = 100;
+const DATABASES: [&str; 7] =
+    ["postgresql", "postgres", "mysql", "mariadb", "sqlite", "memcached", "mongodb"];
 
 pub enum Location<'a> {
     Memory,
     Shared(&'a str),
     Redis(Box<url::Url>),
+    /// `sluicegate.stores` reads the rest, and has the driver.
+    Database,
 }
 
 impl Location<'_> {
     pub fn parse(url: &str) -> Result<Location<'_>, String> {
-        const CHOICES: &str = "use \"memory://\", \"shared://name\" or \"redis://host\"";
+        const CHOICES: &str = "use \"memory://\", \"shared://name\", \"redis://host\", or a URL \
+            of postgresql, mysql, sqlite, memcached or mongodb";
         let Some((scheme, rest)) = url.trim().split_once("://") else {
             return Err(format!("the store is not a URL; {CHOICES}"));
         };
@@ -31,6 +36,9 @@ impl Location<'_> {
                          hyphens or underscores, as in \"shared://my-app\""
                     )),
                 }
+            }
+            scheme if scheme.split('+').next().is_some_and(|name| DATABASES.contains(&name)) => {
+                Ok(Location::Database)
             }
             scheme => match url::parse(scheme, rest) {
                 Some(url) => Ok(Location::Redis(url?.into())),

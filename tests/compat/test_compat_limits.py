@@ -235,8 +235,9 @@ def test_errors_of_a_users_storage_are_wrapped_on_request():
     ("uri", "options", "cause"),
     [
         ("nonsense://user:secret@host", {}, "unknown storage scheme 'nonsense'"),
-        ("memcached://user:secret@localhost:1", {}, "not supported"),
-        ("async+mongodb://user:secret@localhost:1", {}, "not supported"),
+        ("memcached://user:secret@localhost:1", {}, "logging in is not supported"),
+        ("memcached://localhost:1", {"serde": 1}, "no option 'serde'"),
+        ("async+mongodb://user:secret@localhost:1", {"w": 0}, "with w=0"),
         ("memory://", {"key_prefix": "x"}, "no option 'key_prefix'"),
         ("shared://a/b", {}, "needs a name"),
     ],

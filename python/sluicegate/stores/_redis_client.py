@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib
 import inspect
-import threading
-from collections.abc import Callable
 from typing import Any
 
 from sluicegate._native import StoreError
-
-_REPEAT_EVERY = 0.1
 
 
 class RedisClient:
@@ -25,7 +20,7 @@ class RedisClient:
         self._is_cluster = hasattr(client, "get_default_node")
         if not (self._is_cluster or hasattr(client, "connection_pool")):
             raise TypeError(
-                f"store must be a URL or a redis-py client, not {type(client).__name__}"
+                f"store must be a URL or a Database or redis-py client, not {type(client).__name__}"
             )
         if inspect.iscoroutinefunction(client.execute_command):
             raise TypeError("store must be a URL or a sync client, which serves async code too")
@@ -65,23 +60,6 @@ class RedisClient:
         except (errors.ConnectionError, errors.TimeoutError) as error:
             raise (StoreError if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
         return _Socket(connection, self._errors)
-
-    def _repeat(self, task: Callable[[], bool]) -> None:
-        """On one of Python's threads, which under gevent is a greenlet like the callers'."""
-        exiting = threading.Event()
-
-        def run() -> None:
-            while not task() and not exiting.wait(_REPEAT_EVERY):
-                pass
-            atexit.unregister(stop)
-
-        def stop() -> None:
-            exiting.set()
-            thread.join()
-
-        thread = threading.Thread(target=run, name="sluicegate", daemon=True)
-        atexit.register(stop)
-        thread.start()
 
 
 class _Socket:

@@ -1,1 +1,92 @@
-//! Stores that hold opaque values.
+//! Stores that can only read a key's value and replace it if it is unchanged.
+//!
+//! The algorithms run here, on a copy of the value, so a database knows none of them.
+
+pub mod driver;
+mod fairness;
+mod format;
+mod pool;
+mod record;
+mod server;
+mod server_clock;
+mod sightings;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::remote::{Call, Failure, Server, Task};
+use crate::key::{Digest, Key};
+use driver::Driver;
+use server::{Database, Results};
+
+/// One server, or several that each hold a share of the keys.
+pub struct Databases(Vec<Database>);
+
+impl Databases {
+    /// `None` if there are no drivers.
+    pub fn new(drivers: Vec<Box<dyn Driver>>) -> Option<Databases> {
+        (!drivers.is_empty()).then(|| Databases(drivers.into_iter().map(Database::new).collect()))
+    }
+
+    /// Rendezvous hashing: the order of the servers does not matter, and a new one moves few keys.
+    fn place_of(&self, key: Digest) -> usize {
+        let score = |place: &usize| key.of(&Key::text(self.0[*place].driver.name().as_bytes())).1;
+        match self.0.len() {
+            1 => 0,
+            count => (0..count).max_by_key(score).unwrap_or(0),
+        }
+    }
+}
+
+impl Server for Databases {
+    fn apply(&self, calls: &[Call]) -> Results {
+        let key_of = |nth: &usize| calls[*nth].charges[0].key;
+        let mut order: Vec<usize> = (0..calls.len()).collect();
+        order.sort_by_key(|nth| (key_of(nth).0, key_of(nth).1));
+        // Once a server has failed, the rest of the batch does not wait for it.
+        let mut failures: Vec<Option<Failure>> = vec![None; self.0.len()];
+        let mut results = vec![None; calls.len()];
+        for group in order.chunk_by(|one, other| key_of(one) == key_of(other)) {
+            let (key, own) = (key_of(&group[0]), group.iter().map(|nth| &calls[*nth]));
+            let place = self.place_of(key);
+            let (database, failure) = (&self.0[place], &mut failures[place]);
+            let applied = match failure.clone() {
+                Some(failure) => Err(failure),
+                None => database.apply(key, &own.collect::<Vec<_>>()),
+            };
+            let answers = applied.unwrap_or_else(|why| {
+                vec![Err(failure.insert(why).clone().at(&database.driver.name())); group.len()]
+            });
+            group.iter().zip(answers).for_each(|(nth, answer)| results[*nth] = Some(answer));
+        }
+        results.into_iter().flatten().collect()
+    }
+
+    fn probe(&self, key: Digest) -> Result<(), Failure> {
+        let database = &self.0[self.place_of(key)];
+        database.probe().map_err(|failure| failure.at(&database.driver.name()))
+    }
+
+    fn is_sharded(&self) -> bool {
+        true
+    }
+
+    fn same_shard(&self, one: Digest, other: Digest) -> bool {
+        self.place_of(one) == self.place_of(other)
+    }
+
+    fn needs_python(&self) -> bool {
+        true
+    }
+
+    fn repeat(&self, task: Task) -> std::io::Result<()> {
+        self.0[0].driver.repeat(task)
+    }
+
+    fn describe(&self) -> String {
+        self.0.iter().map(|database| database.driver.name()).collect::<Vec<_>>().join(" ")
+    }
+
+    fn has_found_damage(&self) -> bool {
+        self.0.iter().any(|database| database.found_damage.swap(false, Relaxed))
+    }
+}

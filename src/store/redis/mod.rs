@@ -46,12 +46,6 @@ impl Redis {
         Redis { servers, connector, script_hash, routes: PerProcess::default() }
     }
 
-    /// Tells this store from others, the same in every process, and holds no secret.
-    pub fn describe(&self) -> String {
-        let Servers { seeds, prefix, db, .. } = &self.servers;
-        seeds.iter().fold(format!("{prefix} {db}"), |text, seed| format!("{text} {seed}"))
-    }
-
     /// Runs the invocations in one round trip to each server, and more only where told to.
     fn invoke(&self, invocations: &[Invocation]) -> Vec<Reply> {
         let unsettled = Failure::Outage("the cluster keeps redirecting".into());
@@ -245,5 +239,10 @@ impl Server for Redis {
 
     fn repeat(&self, task: Task) -> std::io::Result<()> {
         self.connector.repeat(task)
+    }
+
+    fn describe(&self) -> String {
+        let Servers { seeds, prefix, db, .. } = &self.servers;
+        seeds.iter().fold(format!("{prefix} {db}"), |text, seed| format!("{text} {seed}"))
     }
 }

@@ -1,7 +1,5 @@
 //! Packing a call for `script.lua`, and reading its reply.
 
-use std::fmt::Write;
-
 use redis::Value;
 
 use crate::algorithm::Op;
@@ -9,7 +7,7 @@ use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt};
 use crate::key::Digest;
 use crate::rule::MAX_AMOUNT;
-use crate::store::remote::{Call, Failure};
+use crate::store::remote::{Call, Failure, hex};
 use crate::store::{Action, Outcomes};
 
 pub const SOURCE: &str = include_str!("script.lua");
@@ -26,12 +24,6 @@ pub struct Invocation {
     pub request: Vec<u8>,
     /// The text that each key's override is believed to have, or is to be given.
     pub overrides: Vec<String>,
-}
-
-fn hex(key: Digest) -> String {
-    let mut hex = String::with_capacity(32);
-    _ = write!(hex, "{:032x}", u128::from(key.0) << 64 | u128::from(key.1));
-    hex
 }
 
 /// The cluster slot of a key, which depends only on what is in its braces.

@@ -4,13 +4,14 @@ mod breaker;
 mod prefetch;
 mod refusals;
 
-use std::fmt::Display;
+use std::fmt::{Display, Write};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::lock::PerProcess;
-use super::notice::Notices;
+pub use super::lock::generation;
+use super::notice::{Event, Notices};
 use super::overrides::Known;
 use super::{Action, Backend, Charge, Order, Outcomes, StoreError, all_fit};
 use crate::clock::{self, Micros};
@@ -72,6 +73,13 @@ impl Call<'_> {
     }
 }
 
+/// What a key is called on a server.
+pub fn hex(key: Digest) -> String {
+    let mut hex = String::with_capacity(32);
+    _ = write!(hex, "{:032x}", u128::from(key.0) << 64 | u128::from(key.1));
+    hex
+}
+
 /// Fills the gaps in `known` from `ask`, which gets the questions that are still open, in order.
 pub fn answer_the_rest<Q: Clone, A>(
     questions: &[Q],
@@ -109,6 +117,13 @@ pub trait Server: Send + Sync {
     fn needs_python(&self) -> bool;
     /// As [`repeat_on_a_thread`], on a thread that can reach the server.
     fn repeat(&self, task: Task) -> std::io::Result<()>;
+    /// Tells this store from others, the same in every process, and holds no secret.
+    fn describe(&self) -> String;
+
+    /// Whether a key has had to start afresh since this was last asked.
+    fn has_found_damage(&self) -> bool {
+        false
+    }
 }
 
 pub struct Remote {
@@ -156,6 +171,9 @@ impl Remote {
                 true => self.apply_prefetching(calls),
                 false => self.apply_remembering(calls),
             });
+        }
+        if self.server.has_found_damage() {
+            self.notices.note(Event::Damaged);
         }
         results
     }

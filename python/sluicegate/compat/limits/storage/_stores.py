@@ -12,6 +12,7 @@ from sluicegate._native import Store
 from sluicegate.compat._native import Ledger
 
 from ..errors import ConfigurationError
+from ._databases import database_store
 from ._redis import redis_store
 from .base import AnyStorage
 
@@ -32,15 +33,15 @@ def open_uri(uri: str, options: dict[str, Any]) -> Opened:
     try:
         if scheme.startswith(("redis", "valkey")):
             store = Store(store=redis_store(uri, options), on_error=on_error)
-        elif scheme in ("memory", "shared"):
+        elif scheme.startswith(("memcached", "mongodb")):
+            store = Store(store=database_store(uri, options), on_error=on_error)
+        else:
             _check_local_options(f"{scheme}://", options, "max_memory")
             store = Store(
                 store=uri if scheme == "shared" else None,
                 max_memory=options.get("max_memory"),
                 on_error=on_error,
             )
-        else:
-            raise ValueError(f"{scheme}:// storage is not supported; use memory, shared or redis")
     except (ValueError, TypeError, ImportError) as error:
         raise ConfigurationError(str(error)) from None
     if scheme == "memory":

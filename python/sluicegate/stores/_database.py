@@ -1,0 +1,97 @@
+"""The protocol between the core and a database: read a value, and replace it if it is unchanged."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+
+from sluicegate._native import StoreError
+
+Row = tuple[bytes, bytes]
+"""A key's value, and its version: any bytes that the key has never had before."""
+
+
+class Connection(ABC):
+    """Has one caller at a time, in the process that made it. It is closed once it has raised.
+
+    Every wait needs a time-out, and a write that may have run must never be sent again.
+    """
+
+    @abstractmethod
+    def read(self, key: str) -> Row | None:
+        """The key's latest row, if it has one. A key is 32 hexadecimal digits."""
+
+    @abstractmethod
+    def replace(
+        self, key: str, version: bytes | None, value: bytes, seconds: int | None
+    ) -> tuple[bool, Row | None]:
+        """Writes `value` in one atomic step, if the key has `version`, or no row if that is `None`.
+
+        Returns whether it wrote, and the key's row as it then stood. The new row has to be kept
+        for `seconds`, or for ever if that is `None`.
+        """
+
+    def now(self) -> float | None:
+        """The server's Unix time. Without it, each machine goes by its own clock."""
+        return None
+
+    def remove_expired(self, most: int) -> int:
+        """Removes up to `most` expired rows and counts them, unless the server does so itself."""
+        return 0
+
+    def is_stale(self) -> bool:
+        """Whether the server hung up while this lay idle, which would else count as an outage."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Frees whatever the connection holds."""
+
+
+class Database(ABC):
+    """A store of your own. Pass an instance as `store=`."""
+
+    name: str
+    """Stands for the store in messages, so it must hold no password. By default, the class's."""
+    errors: tuple[type[Exception], ...] = ()
+    """The driver's exceptions, besides `OSError`. Any other goes to the caller as it is."""
+    max_connections: int = 8
+    """For each process. Further callers wait their turn."""
+    clock_error: float = 0.001
+    """By how many seconds `Connection.now` may be out."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not hasattr(cls, "name"):
+            cls.name = cls.__name__
+
+    @abstractmethod
+    def connect(self) -> Connection:
+        """A new connection, with any table created. Many processes may call this at once."""
+
+    def is_outage(self, error: Exception) -> bool:
+        """Whether the error may pass by itself. If not, callers get a `StoreError`."""
+        return True
+
+    def _open(self) -> tuple[Connection, _Closer]:
+        connection = self.connect()
+        return connection, _Closer(connection, self.errors)
+
+    def _explain(self, error: BaseException) -> tuple[bool, str] | None:
+        """Whether it is an outage, and its cause. `None` if it is no failure of the store."""
+        errors: tuple[type[Exception], ...] = (OSError, *self.errors)
+        if not isinstance(error, errors):
+            return None
+        is_outage = not isinstance(error, StoreError) and self.is_outage(error)
+        return is_outage, " ".join(str(error).split()) or type(error).__name__
+
+
+class _Closer:
+    """Lets the core close a connection by letting go of it, on any thread and at any time."""
+
+    def __init__(self, connection: Connection, errors: tuple[type[Exception], ...]) -> None:
+        self._close = connection.close
+        self._quietly = contextlib.suppress(OSError, *errors)
+
+    def __del__(self) -> None:
+        with self._quietly:
+            self._close()

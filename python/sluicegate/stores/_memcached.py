@@ -1,0 +1,120 @@
+"""Memcached, on pymemcache."""
+
+from __future__ import annotations
+
+import ssl
+import time
+
+from pymemcache import MemcacheError, MemcacheServerError
+from pymemcache.client.base import Client
+
+from sluicegate._native import StoreError
+from sluicegate.stores._database import Connection, Database, Row
+from sluicegate.stores._sockets import is_ready
+from sluicegate.stores._url import Url
+
+# The server takes a longer expiry for a date, which has to fit in 31 bits.
+_LONGEST_SPAN = 30 * 86400
+_LAST_DATE = 2**31 - 1
+_DATE_MARGIN = 3600
+
+
+class Memcached(Database):
+    errors = (MemcacheError,)
+    clock_error = 2.1  # It counts whole seconds, from a start that it rounded, and ticks late.
+
+    def __init__(self, server: tuple[str, int] | str, prefix: str, settings: dict[str, object]):
+        self.server, self.prefix, self.settings = server, prefix, settings
+        place = server if isinstance(server, str) else "{}:{}".format(*server)
+        self.name = f"{place} ({prefix})"
+
+    def connect(self) -> _Connection:
+        return _Connection(self)
+
+    def is_outage(self, error: Exception) -> bool:
+        is_refused = isinstance(error, ssl.SSLCertVerificationError)
+        return isinstance(error, (OSError, MemcacheServerError)) and not is_refused
+
+
+class _Connection(Connection):
+    def __init__(self, database: Memcached) -> None:
+        self._prefix = database.prefix
+        self._client = Client(database.server, no_delay=True, **database.settings)
+        stats = self._client.stats()
+        # A server that restarts hands out the same CAS numbers again, so a version names its run.
+        self._run = b"%d.%d:" % (stats[b"pid"], stats[b"time"] - stats[b"uptime"])
+        self._clock_offset = stats[b"time"] - int(time.monotonic())
+        self._socket = self._client.sock
+        self._replies = self._socket.makefile("rb")
+
+    def read(self, key: str) -> Row | None:
+        self._socket.sendall(f"gets {self._prefix}:{key}\r\n".encode())
+        return self._row()
+
+    def replace(
+        self, key: str, version: bytes | None, value: bytes, seconds: int | None
+    ) -> tuple[bool, Row | None]:
+        """The driver has no way to send a write and a read together, which halves the trips."""
+        name = f"{self._prefix}:{key}".encode()
+        item = b"%s 0 %d %d" % (name, self._expiry(seconds), len(value))
+        if version is None:
+            write = b"add " + item
+        elif version.startswith(self._run):
+            write = b"cas %s %s" % (item, version.removeprefix(self._run))
+        else:
+            return False, self.read(key)
+        self._socket.sendall(b"%s\r\n%s\r\ngets %s\r\n" % (write, value, name))
+        reply = self._line(b"STORED", b"NOT_STORED", b"EXISTS", b"NOT_FOUND")
+        return reply == [b"STORED"], self._row()
+
+    def now(self) -> float:
+        return float(self._client.stats()[b"time"] + 1)
+
+    def is_stale(self) -> bool:
+        return is_ready(self._socket.fileno(), 0)
+
+    def close(self) -> None:
+        self._replies.close()
+        self._client.close()
+
+    def _expiry(self, seconds: int | None) -> int:
+        """Zero means never. An item can go a second early."""
+        if seconds is None:
+            return 0
+        if seconds < _LONGEST_SPAN:
+            return seconds + 1
+        date: int = self._clock_offset + int(time.monotonic()) + seconds + _DATE_MARGIN
+        return date if date <= _LAST_DATE else 0
+
+    def _row(self) -> Row | None:
+        if (header := self._line(b"VALUE", b"END")) == [b"END"]:
+            return None
+        _, _, _, length, cas = header
+        if cas == b"0":
+            raise StoreError("it has CAS turned off; start it without -C")
+        value = self._replies.read(int(length) + 2)[:-2]
+        self._line(b"END")
+        return value, self._run + cas
+
+    def _line(self, *expected: bytes) -> list[bytes]:
+        line: bytes = self._replies.readline()
+        if not line.endswith(b"\r\n"):
+            raise ConnectionError("it closed the connection")
+        if (words := line.split()) and words[0] in expected:
+            return words
+        failure = MemcacheServerError if line.startswith(b"SERVER_ERROR") else StoreError
+        raise failure(line[:100].decode(errors="replace"))
+
+
+def databases(url: Url) -> list[Database]:
+    timeout, prefix = url.take_timeout(), url.take_name("prefix")
+    url.check_options("prefix", "timeout")
+    if url.user or url.password:
+        raise url.invalid("logging in is not supported")
+    servers: list[tuple[str, int] | str] = [*url.hosts(11211)]
+    if url.path and not url.authority:
+        servers = [f"/{url.path}"]
+    elif url.path or not all(host for host, _ in url.hosts(11211)):
+        raise url.invalid("write memcached://host:11211,host2 or memcached:///path/to/socket")
+    settings = url.settings | {"timeout": timeout, "connect_timeout": timeout}
+    return [Memcached(server, prefix, settings) for server in servers]

@@ -1,0 +1,56 @@
+//! What a database has to do. `sluicegate.stores.Database` is the public face of this.
+
+use std::time::Duration;
+
+use crate::clock::Micros;
+use crate::store::remote::{Failure, Task};
+
+#[derive(Clone)]
+pub struct Row {
+    pub value: Vec<u8>,
+    /// Differs after each write, even if the row was removed in between.
+    pub version: Vec<u8>,
+}
+
+pub fn version_of(row: &Option<Row>) -> Option<&[u8]> {
+    row.as_ref().map(|row| &row.version[..])
+}
+
+/// One server.
+pub trait Driver: Send + Sync {
+    /// The same in every process, and holds no secret.
+    fn name(&self) -> &str;
+    fn max_connections(&self) -> usize;
+    /// How far a reading of the server's clock may be out.
+    fn clock_error(&self) -> Micros;
+    fn connect(&self) -> Result<Box<dyn Connection>, Failure>;
+    fn bell(&self) -> Result<Box<dyn Bell>, Failure>;
+    /// As `Server::repeat`.
+    fn repeat(&self, task: Task) -> std::io::Result<()>;
+}
+
+pub trait Connection: Send {
+    fn read(&self, key: &str) -> Result<Option<Row>, Failure>;
+    /// Writes if the key has this version, or with `None` if it has no row. Returns whether it
+    /// did, and the row as it then stood. The row may go after `seconds`.
+    fn replace(
+        &self,
+        key: &str,
+        version: Option<&[u8]>,
+        value: &[u8],
+        seconds: Option<u64>,
+    ) -> Result<(bool, Option<Row>), Failure>;
+    /// `None` if the server has no clock.
+    fn now(&self) -> Result<Option<Micros>, Failure>;
+    /// Returns how many rows went.
+    fn remove_expired(&self, most: u64) -> Result<u64, Failure>;
+    /// Whether the server closed it while it lay idle.
+    fn is_stale(&self) -> Result<bool, Failure>;
+}
+
+/// Waiting in the way of the driver's own threads, which may be greenlets.
+pub trait Bell: Send + Sync {
+    /// Returns early once it has been rung, and fails if the caller is interrupted.
+    fn wait(&self, most: Duration) -> Result<(), Failure>;
+    fn ring(&self);
+}

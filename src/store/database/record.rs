@@ -1,0 +1,118 @@
+//! One key's usage and override, and applying a call to them.
+
+use crate::algorithm::{self, Op};
+use crate::clock::{Micros, SECOND};
+use crate::decision::Outcome;
+use crate::rule::{DAY, Kind, Rule};
+use crate::store::remote::{Call, Failure};
+use crate::store::{Action, Outcomes, all_fit};
+
+/// A caller's clock may stand still while the server's runs on.
+const MARGIN_FOR_A_GIVEN_CLOCK: Micros = 60 * SECOND;
+/// Databases differ in the dates that they can hold.
+const AS_GOOD_AS_FOR_EVER: Micros = 50 * 365 * DAY;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Record {
+    /// By the server's clock, as are the states' expiries.
+    pub written_at: Micros,
+    /// Empty if the key has none.
+    pub override_text: String,
+    pub states: Vec<State>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct State {
+    pub rule_id: u64,
+    pub expires: Micros,
+    pub words: Vec<u64>,
+}
+
+/// A record, brought up to the present.
+pub struct Draft {
+    pub record: Record,
+    pub is_changed: bool,
+}
+
+impl Draft {
+    pub fn new(mut record: Record, now: Micros) -> Draft {
+        record.written_at = now;
+        record.states.retain(|state| state.expires > now);
+        Draft { record, is_changed: false }
+    }
+
+    /// Applies a call that has one charge.
+    pub fn apply(&mut self, call: &Call) -> Result<Outcomes, Failure> {
+        let (charge, record) = (call.charges[0], &mut self.record);
+        if call.action.heeds_overrides() && charge.override_text() != record.override_text {
+            return Err(Failure::Overridden(vec![(charge.key, record.override_text.clone())]));
+        }
+        match call.action {
+            Action::Reset => {
+                self.is_changed |= !record.states.is_empty();
+                record.states.clear();
+            }
+            Action::Override(text) => {
+                self.is_changed |= record.override_text != text;
+                record.override_text = text.into();
+            }
+            action if action.takes() && charge.rules.len() > 1 => {
+                let peeked = self.pass(call, Action::Peek);
+                return Ok(if all_fit(&peeked) { self.pass(call, action) } else { peeked });
+            }
+            action => return Ok(self.pass(call, action)),
+        }
+        Ok(Outcomes::new())
+    }
+
+    /// For how many seconds the record has to be kept. `None` means for ever.
+    pub fn lifetime(&self) -> Option<u64> {
+        let Record { written_at, override_text, states } = &self.record;
+        let left = states.iter().map(|state| state.expires.saturating_sub(*written_at)).max();
+        let left = left.unwrap_or(0);
+        (override_text.is_empty() && left < AS_GOOD_AS_FOR_EVER).then(|| (left / SECOND) as u64 + 1)
+    }
+
+    fn pass(&mut self, call: &Call, action: Action) -> Outcomes {
+        let charge = call.charges[0];
+        let step = |(nth, rule): (usize, &Rule)| {
+            let order = action.op(nth, rule, charge.tokens);
+            self.step(rule, call.given_time, order).unwrap_or_else(|| {
+                // The state does not hold together, and a fresh one always does.
+                self.record.states.retain(|state| state.rule_id != rule.id);
+                self.step(rule, call.given_time, order).unwrap_or_default()
+            })
+        };
+        charge.rules.iter().enumerate().map(step).collect()
+    }
+
+    fn step(
+        &mut self,
+        rule: &Rule,
+        given_time: Option<Micros>,
+        (op, tokens): (Op, u64),
+    ) -> Option<Outcome> {
+        let (now, states) = (self.record.written_at, &mut self.record.states);
+        // Leases are renewed in real time, whatever clock the limiter has.
+        let given_time = given_time.filter(|_| rule.kind != Kind::Concurrent);
+        let time = given_time.unwrap_or(now);
+        let known = states.iter().position(|state| state.rule_id == rule.id);
+        let mut words = known.map_or_else(
+            || vec![0; algorithm::fresh_words(rule)],
+            |known| states[known].words.clone(),
+        );
+        let step = algorithm::step(rule, &mut words, time, op, tokens, true)?;
+        let is_worth_keeping = known.is_some() || step.outcome.reset_after > 0;
+        if let Some(keep_for) = step.keep_for.filter(|_| is_worth_keeping) {
+            if step.cramped {
+                words = algorithm::repack(rule, &mut words, time)?;
+            }
+            let margin = given_time.map_or(SECOND, |_| MARGIN_FOR_A_GIVEN_CLOCK);
+            let expires = now.saturating_add(keep_for).saturating_add(margin);
+            states.retain(|state| state.rule_id != rule.id);
+            states.push(State { rule_id: rule.id, expires, words });
+            self.is_changed = true;
+        }
+        Some(step.outcome)
+    }
+}

@@ -1,0 +1,150 @@
+//! Deciding on one server: read a key's row, apply the calls, and write it back if it is unchanged.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use super::driver::{Connection, Driver, version_of};
+use super::fairness::Contender;
+use super::format::{self, Unreadable};
+use super::pool::Pool;
+use super::record::{Draft, Record};
+use super::server_clock::ServerClock;
+use super::sightings::{Sighting, Sightings};
+use crate::clock::{self, Micros, SECOND};
+use crate::key::Digest;
+use crate::store::Outcomes;
+use crate::store::lock::Striped;
+use crate::store::remote::{Call, Failure, hex};
+
+/// A row from further ahead than this shows a step of the clock, and not two machines' readings.
+const MOST_SKEW: Micros = 5 * SECOND;
+const SWEEP_EVERY: Micros = 10 * SECOND;
+/// Each sweep can remove more rows than were added since the last, so it always catches up.
+const NEW_ROWS_PER_SWEEP: u64 = 250;
+const MOST_IN_A_SWEEP: u64 = 500;
+/// A write may be turned down with the row unchanged, to end a deadlock, but not time after time.
+const MOST_UNEXPLAINED_LOSSES: u32 = 100;
+
+pub type Results = Vec<Result<Outcomes, Failure>>;
+
+pub struct Database {
+    pub driver: Box<dyn Driver>,
+    pub found_damage: AtomicBool,
+    pool: Pool,
+    clock: ServerClock,
+    sightings: Striped<Sightings>,
+    /// The uptime at which to sweep next.
+    sweep_due: AtomicI64,
+    new_rows: AtomicU64,
+}
+
+impl Database {
+    pub fn new(driver: Box<dyn Driver>) -> Database {
+        let pool = Pool::new(driver.max_connections());
+        let clock = ServerClock::new(driver.clock_error());
+        let (found_damage, sightings, sweep_due, new_rows) = Default::default();
+        Database { driver, found_damage, pool, clock, sightings, sweep_due, new_rows }
+    }
+
+    /// Applies calls that all have `key` as their one charge, in order and in one write.
+    pub fn apply(&self, key: Digest, calls: &[&Call]) -> Result<Results, Failure> {
+        let mut results = None;
+        let ended = self.pool.in_turn(&*self.driver, key, |connection| {
+            self.keep_house(connection)?;
+            let mut contender = Contender::new(connection, &self.clock, key);
+            let mut sighting = self.sightings.with(|sightings| sightings.take(key));
+            results = Some(self.settle(connection, &mut contender, &mut sighting, calls)?);
+            let _forgotten = self.sightings.with(|sightings| sightings.keep(key, sighting));
+            contender.withdraw()
+        });
+        // What was written stands, even if the connection failed afterwards.
+        results.map_or_else(|| ended.map(|()| Vec::new()), Ok)
+    }
+
+    /// Checks on a new connection that the server can take a write. The connection is not kept,
+    /// so that a process which only opens the store and then forks has none to hand down.
+    pub fn probe(&self) -> Result<(), Failure> {
+        let connection = self.driver.connect()?;
+        self.clock.set(&*connection)?;
+        connection.replace(&hex(Digest::random()), None, b"", Some(1)).map(drop)
+    }
+
+    fn keep_house(&self, connection: &dyn Connection) -> Result<(), Failure> {
+        if self.clock.is_due() {
+            self.clock.set(connection)?;
+        }
+        let now = clock::uptime();
+        if now >= self.sweep_due.load(Relaxed) || self.new_rows.load(Relaxed) >= NEW_ROWS_PER_SWEEP
+        {
+            self.sweep_due.store(now + SWEEP_EVERY, Relaxed);
+            self.new_rows.store(0, Relaxed);
+            if connection.remove_expired(MOST_IN_A_SWEEP)? >= MOST_IN_A_SWEEP {
+                self.sweep_due.store(now + SWEEP_EVERY / 100, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes again only when the server has said that nothing was written. Any failure ends it.
+    fn settle(
+        &self,
+        connection: &dyn Connection,
+        contender: &mut Contender,
+        sighting: &mut Sighting,
+        calls: &[&Call],
+    ) -> Result<Results, Failure> {
+        let name = hex(calls[0].charges[0].key);
+        let (mut is_verified, mut unexplained_losses) = (false, 0);
+        while unexplained_losses < MOST_UNEXPLAINED_LOSSES {
+            let mut draft = self.draft(connection, sighting)?;
+            let results = calls.iter().map(|call| draft.apply(call)).collect();
+            if !draft.is_changed && is_verified {
+                return Ok(results);
+            }
+            if !draft.is_changed || contender.give_way(&*self.driver, &mut sighting.pressure)? {
+                sighting.see(connection.read(&name)?);
+                is_verified = true;
+                continue;
+            }
+            let (value, version) = (format::encode(&draft.record), version_of(&sighting.row));
+            let sent = clock::uptime();
+            let (has_won, row) = connection.replace(&name, version, &value, draft.lifetime())?;
+            self.new_rows.fetch_add(u64::from(has_won && version.is_none()), Relaxed);
+            unexplained_losses =
+                if version_of(&row) == version { unexplained_losses + 1 } else { 0 };
+            contender.press(&mut sighting.pressure, clock::uptime() - sent, has_won);
+            sighting.see(row);
+            if has_won {
+                return Ok(results);
+            }
+            is_verified = true;
+        }
+        Err(Failure::Misconfigured("it turns down writes to a row that has not changed".into()))
+    }
+
+    fn draft(&self, connection: &dyn Connection, sighting: &Sighting) -> Result<Draft, Failure> {
+        let record = match sighting.row.as_ref().map(|row| format::decode(&row.value)) {
+            None => return Ok(Draft::new(Record::default(), self.clock.now())),
+            Some(Ok(record)) => record,
+            Some(Err(Unreadable::Damaged)) => {
+                self.found_damage.store(true, Relaxed);
+                return Ok(Draft {
+                    is_changed: true,
+                    ..Draft::new(Record::default(), self.clock.now())
+                });
+            }
+            Some(Err(Unreadable::Newer(version))) => {
+                return Err(Failure::Misconfigured(format!(
+                    "a key there is in format {version}, which needs a newer sluicegate"
+                )));
+            }
+        };
+        // The last writer's reading of the server's clock may be ahead of ours. Taken as a step
+        // back, that would age the usage a little at each change of writer.
+        let at_least = record.written_at.saturating_add(clock::uptime() - sighting.first_seen);
+        if at_least > self.clock.now() + MOST_SKEW {
+            self.clock.set(connection)?;
+        }
+        let now = self.clock.now();
+        Ok(Draft::new(record, if at_least > now + MOST_SKEW { now } else { now.max(at_least) }))
+    }
+}

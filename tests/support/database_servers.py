@@ -1,0 +1,281 @@
+"""A server of each kind of database, with a folder that outlasts a restart."""
+
+import contextlib
+import functools
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from support.servers import Server, free_port, program, wait_for
+
+PASSWORD = "s3same"
+# PostgreSQL and Memcached refuse to run as root.
+AS_USER = {"user": "nobody"} if os.name == "posix" and os.getuid() == 0 else {}
+
+
+class DatabaseServer:
+    """Unless it is `durable` it never waits for the disk, which tests of decisions need not."""
+
+    space_option = "table"
+    is_unprivileged = False
+
+    def __init__(self, *, durable=False, flags=""):
+        self.durable, self.flags = durable, flags
+        self.port, self.server = free_port(), None
+        # Not under pytest's folder, which only its owner can enter.
+        self.folder = Path(tempfile.mkdtemp(prefix="sluicegate-"))
+        if AS_USER:
+            shutil.chown(self.folder, **AS_USER)
+
+    def url(self, space="sluicegate", *, port=None, timeout=10):
+        options = [f"{self.space_option}={space}", *[f"timeout={timeout}"] * bool(timeout)]
+        return f"{self.address(port or self.port)}?{'&'.join(options)}"
+
+    def empty_url(self, **options):
+        return self.url(f"t{uuid.uuid4().hex}", **options)
+
+    def install(self):
+        pass
+
+    def run(self, *command, **options):
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def start(self):
+        if self.server is None:
+            self.install()
+        command, log = f"{self.command()} {self.flags}", self.folder / "log"
+        user = AS_USER if self.is_unprivileged else {}
+        self.server = Server(command, log, self.port, cwd=self.folder, **user)
+        self.server.wait_until_listening()
+        wait_for(self.is_ready)
+        return self
+
+    def is_ready(self):
+        try:
+            self.count_connections()
+        except Exception:
+            assert self.server.process.poll() is None, self.server.log.read_text()
+            return False
+        return True
+
+    def processes(self):
+        """PostgreSQL's workers each lead a group of their own."""
+        pid = self.server.process.pid
+        workers = []
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):
+                if f"\nPPid:\t{pid}\n" in status.read_text():
+                    workers.append(int(status.parent.name))
+        return [pid, *workers]
+
+    def signal(self, number):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.server is not None and self.server.process.returncode is None:
+            self.signal(signal.SIGSTOP)  # So that none can start another meanwhile.
+            self.signal(signal.SIGKILL)
+            self.server.kill()
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def count_rows(self, space):
+        return self.sql(f"SELECT count(*) FROM {space}")[0][0]
+
+
+class PostgreSQL(DatabaseServer):
+    is_unprivileged = True
+
+    def address(self, port):
+        return f"postgresql://app:{PASSWORD}@127.0.0.1:{port}/postgres"
+
+    def program(self, name):
+        return max(glob.glob(f"/usr/lib/postgresql/*/bin/{name}"), default=None) or program(name)
+
+    def install(self):
+        (self.folder / "password").write_text(PASSWORD)
+        options = "-D data -U app --pwfile password --auth scram-sha-256 --no-sync --no-locale"
+        self.run(self.program("initdb"), *options.split(), **AS_USER)
+
+    def command(self):
+        (self.folder / "data/postmaster.pid").unlink(missing_ok=True)
+        settings = f"-c unix_socket_directories= -c fsync={self.durable}"
+        return f"{self.program('postgres')} -D data -h 127.0.0.1 -p {{port}} {settings}"
+
+    def admin(self):
+        import psycopg
+
+        return psycopg.connect(self.address(self.port), autocommit=True)
+
+    def sql(self, statement):
+        with self.admin() as admin:
+            cursor = admin.execute(statement)
+            return cursor.description and cursor.fetchall()
+
+    def count_connections(self):
+        clients = "pg_stat_activity WHERE backend_type = 'client backend'"
+        return self.count_rows(clients) - 1
+
+
+class MariaDB(DatabaseServer):
+    def address(self, port):
+        return f"mysql://app:{PASSWORD}@127.0.0.1:{port}/shop"
+
+    def settings(self):
+        user = "--user=root" if AS_USER else ""
+        return f"--no-defaults --datadir={self.folder}/data --innodb-log-file-size=16M {user}"
+
+    def install(self):
+        self.run(program("mariadb-install-db"), *self.settings().split(), "--skip-test-db")
+        (self.folder / "init.sql").write_text(
+            "CREATE DATABASE IF NOT EXISTS shop;\n"
+            f"CREATE USER IF NOT EXISTS app IDENTIFIED BY '{PASSWORD}';\n"
+            "GRANT ALL ON *.* TO app WITH GRANT OPTION;\n"
+        )
+
+    def command(self):
+        return (
+            f"mariadbd {self.settings()} --bind-address=127.0.0.1 --port={{port}}"
+            f" --socket={self.folder}/socket --init-file={self.folder}/init.sql"
+            f" --skip-name-resolve --innodb-flush-log-at-trx-commit={int(self.durable)}"
+        )
+
+    def admin(self):
+        import pymysql
+
+        login = {"user": "app", "password": PASSWORD, "database": "shop", "ssl_disabled": True}
+        return pymysql.connect(host="127.0.0.1", port=self.port, autocommit=True, **login)
+
+    def sql(self, statement):
+        with self.admin() as admin, admin.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetchall()
+
+    def count_connections(self):
+        return self.count_rows("information_schema.processlist WHERE user = 'app'") - 1
+
+
+class SQLite(DatabaseServer):
+    def address(self, port):
+        return f"sqlite:///{self.folder}/limits.db"
+
+    def start(self):
+        return self
+
+    def admin(self):
+        import sqlite3
+
+        return contextlib.closing(sqlite3.connect(self.folder / "limits.db", isolation_level=None))
+
+    def sql(self, statement):
+        with self.admin() as admin:
+            return admin.execute(statement).fetchall()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        with self.admin() as admin:
+            admin.execute("BEGIN IMMEDIATE")
+            yield
+
+
+class Memcached(DatabaseServer):
+    space_option = "prefix"
+    is_unprivileged = True
+
+    def address(self, port):
+        return f"memcached://127.0.0.1:{port}"
+
+    def command(self):
+        return "memcached -l 127.0.0.1 -p {port}"
+
+    def ask(self, command):
+        with socket.create_connection(("127.0.0.1", self.port)) as admin:
+            admin.sendall(f"{command}\r\nquit\r\n".encode())
+            with admin.makefile() as reply:
+                return reply.read()
+
+    def count_connections(self):
+        return int(self.ask("stats").split("curr_connections ")[1].split()[0]) - 1
+
+
+class MongoDB(DatabaseServer):
+    space_option = "collection"
+
+    def address(self, port):
+        return f"mongodb://127.0.0.1:{port}/shop"
+
+    def url(self, *space, **options):
+        return super().url(*space, **options) + ("" if self.durable else "&w=1")
+
+    def command(self):
+        return (
+            "mongod --dbpath . --bind_ip 127.0.0.1 --port {port} --nounixsocket --quiet"
+            " --wiredTigerCacheSizeGB 0.25 --setParameter ttlMonitorSleepSecs=1"
+        )
+
+    def admin(self):
+        import pymongo
+
+        return pymongo.MongoClient("127.0.0.1", self.port)
+
+    def count_rows(self, space):
+        with self.admin() as admin:
+            return admin.shop[space].count_documents({})
+
+    def is_ready(self):
+        with self.admin() as admin:
+            return admin.admin.command("ping")
+
+
+KINDS = {
+    "postgresql": PostgreSQL,
+    "mysql": MariaDB,
+    "sqlite": SQLite,
+    "memcached": Memcached,
+    "mongodb": MongoDB,
+}
+
+
+@contextlib.contextmanager
+def starting():
+    """Gives a function that starts a server of a kind, and ends them all."""
+    with contextlib.ExitStack() as stack:
+
+        def start(kind, **options):
+            return stack.enter_context(contextlib.closing(KINDS[kind](**options))).start()
+
+        yield start
+
+
+@pytest.fixture
+def start_database():
+    with starting() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def lasting_database():
+    """Servers that many tests share, each started when it is first asked for."""
+    with starting() as start:
+        yield functools.cache(start)
