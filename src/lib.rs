@@ -6,6 +6,7 @@ pub mod clock;
 pub mod decision;
 pub mod http;
 pub mod key;
+pub mod metrics;
 pub mod policy;
 pub mod rate;
 pub mod replay;

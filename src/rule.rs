@@ -155,6 +155,23 @@ impl Rule {
         }
     }
 
+    /// This rule at a share of its rate, with the same usage. A cost of `least` can still fit.
+    /// Calendar quotas say what a client has bought, not what the app can bear, and stay whole.
+    pub fn scaled(&self, share: f64, least: u64) -> Rule {
+        let limit = ((self.limit as f64 * share).round() as u64).max(self.cost(least).max(1));
+        let text = format!("{} at {:.0}%", self.text, (share * 100.0).ceil());
+        let scaled = Rule::new(self.kind, limit.min(self.limit), self.span, text);
+        let (Ok(scaled), false) =
+            (scaled, matches!(self.kind, Kind::Calendar | Kind::CalendarMonths))
+        else {
+            return self.clone();
+        };
+        let period = ((self.refill.period as f64 / share) as u64).min(EXACT_IN_A_DOUBLE);
+        let Rule { id, counts_requests, algorithm, .. } = *self;
+        let refill = Refill::new(self.refill.tokens, period);
+        Rule { id, counts_requests, algorithm, refill, ..scaled }
+    }
+
     pub fn under(self, algorithm: Kind) -> Rule {
         Rule { algorithm, ..self }
     }

@@ -1,6 +1,7 @@
 """Rate limiting for Python, with a Rust core."""
 
 from sluicegate._native import (
+    Adaptive,
     Decision,
     FixedWindow,
     LeakyBucket,
@@ -17,6 +18,7 @@ from sluicegate._native import (
 )
 
 __all__ = [
+    "Adaptive",
     "Decision",
     "FixedWindow",
     "LeakyBucket",

@@ -1,7 +1,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import timedelta
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, final, type_check_only
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, TypeVar, final, type_check_only
 from uuid import UUID
 
 from typing_extensions import Never, Self, Unpack, disjoint_base
@@ -9,6 +9,8 @@ from typing_extensions import Never, Self, Unpack, disjoint_base
 from sluicegate._aio import AsyncLimiter
 
 __all__ = [
+    "Adaptive",
+    "Board",
     "Budget",
     "Decision",
     "Errand",
@@ -18,6 +20,7 @@ __all__ = [
     "LeakyBucket",
     "Limiter",
     "ManualClock",
+    "Monitor",
     "Rate",
     "RateLimitExceeded",
     "RedisTokenBucket",
@@ -35,6 +38,7 @@ __all__ = [
     "remove_if_unused",
     "run_errands",
     "shared_path_prefixes",
+    "start_upkeep",
 ]
 __version__: str
 
@@ -216,6 +220,18 @@ class SlidingWindowLog(Limiter):
     ) -> Self: ...
 
 @final
+class Adaptive:
+    """Scales a gate's rates between `floor` and the rates as written.
+
+    It aims for nine in ten responses to start within `latency`, and for at most the share `errors`
+    to have a status of 500 or more.
+    """
+
+    def __new__(
+        cls, latency: float | timedelta, *, errors: float = 0.05, floor: float = 0.1
+    ) -> Self: ...
+
+@final
 class KeySource:
     """A key that a gate can read by itself, as early as it likes."""
 
@@ -266,16 +282,38 @@ class HttpOptions:
     def field_names(self) -> list[str]: ...
 
 @final
+class Board:
+    def __new__(cls, store: Store | None = None) -> Self: ...
+    def read(self, prefix: str) -> list[tuple[str, int]]: ...
+    def post(self, text: str) -> None: ...
+
+@final
+class Monitor:
+    LATENCY_BOUNDS: ClassVar[list[int]]
+    def __new__(
+        cls, store: Store, board: Board, prefix: str, adaptive: Adaptive | None = None
+    ) -> Self: ...
+    def read(self) -> list[tuple[str, int]]: ...
+    def census(self) -> tuple[int, int] | None: ...
+
+@final
 class Budget:
     def __new__(
         cls,
-        store: Store,
+        monitor: Monitor,
         options: HttpOptions,
         identity: _Key,
-        name: str | None,
+        *,
+        label: str,
+        name: str | None = None,
         count_if: Callable[[int], object] | None = None,
-        max_wait: float | timedelta | None = None,
+        max_wait: int = 0,
+        shadow: bool = False,
+        adapts: bool = True,
     ) -> Self: ...
+    def usage(self, key: object, rate: Rate, is_guess: bool) -> Decision | None: ...
+    def reset(self, key: object) -> None: ...
+    def override(self, key: object, rate: Rate | None) -> None: ...
     @property
     def is_remote(self) -> bool: ...
 
@@ -311,6 +349,7 @@ class Ticket:
 
 def check_cost(cost: object) -> None: ...
 def read_max_wait(value: object) -> int: ...
+def start_upkeep() -> None: ...
 def shared_path_prefixes() -> list[str]: ...
 def remove_if_unused(path: str) -> None: ...
 def run_errands(errands: list[Errand]) -> None: ...

@@ -7,17 +7,40 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::args::{self, whole};
-use super::key::key;
+use super::decision::Decision;
+use super::key;
+use super::monitor::Monitor;
 use super::request::HttpOptions;
 use super::store::PyStore;
+use crate::claim::Claim;
 use crate::clock::Micros;
 use crate::key::Digest;
+use crate::metrics::Tally;
+use crate::metrics::adaptive::{Controller, WHOLE};
 use crate::rate;
 use crate::rule::{Kind, Rule};
+use crate::store::Action;
+use crate::store::lock::Striped;
 
 /// A parsed rate. Two are equal when they decide alike.
 #[pyclass(frozen, eq, module = "sluicegate._native")]
-pub struct Rate(pub Arc<[Rule]>);
+pub struct Rate(pub Arc<[Rule]>, Striped<Option<Scaled>>);
+
+/// The last scale and cost that an adaptive gate asked for, and the rules for them.
+type Scaled = ((u64, u64), Arc<[Rule]>);
+
+impl Rate {
+    fn scaled(&self, scale: u64, tokens: u64) -> Arc<[Rule]> {
+        self.1.with(|last| match last {
+            Some((asked, rules)) if *asked == (scale, tokens) => rules.clone(),
+            _ => {
+                let share = scale as f64 / WHOLE as f64;
+                let rules = self.0.iter().map(|rule| rule.scaled(share, tokens)).collect();
+                last.insert(((scale, tokens), rules)).1.clone()
+            }
+        })
+    }
+}
 
 impl PartialEq for Rate {
     fn eq(&self, other: &Rate) -> bool {
@@ -30,7 +53,7 @@ impl Rate {
     #[new]
     #[pyo3(signature = (rate, algorithm=None))]
     fn new(rate: &Bound<'_, PyAny>, algorithm: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Rate(args::rules(rate, algorithm)?.into()))
+        Ok(Rate(args::rules(rate, algorithm)?.into(), Striped::default()))
     }
 
     fn __str__(&self) -> String {
@@ -65,11 +88,39 @@ pub struct Budget {
     pub name: Option<String>,
     /// Tells from a response's status code whether its request counts.
     pub count_if: Option<Py<PyAny>>,
-    pub max_wait: Option<Micros>,
+    max_wait: Option<Micros>,
+    /// It counts, but refuses nothing and tells the client nothing.
+    pub is_shadow: bool,
+    pub tally: Tally,
+    pub controller: Option<Arc<Controller>>,
     was_settled: AtomicBool,
 }
 
 impl Budget {
+    pub fn claim(&self, rate: &Rate, key: Digest, tokens: u64) -> Claim {
+        let scale = self.controller.as_ref().map(|it| it.scale(self.store.get().stopwatch()));
+        let rules = match scale {
+            Some(scale @ ..WHOLE) => rate.scaled(scale, tokens),
+            _ => rate.0.clone(),
+        };
+        let mut claim = Claim::new(rules, key, tokens);
+        claim.patience = self.max_wait;
+        claim
+    }
+
+    /// Counts a refusal, and now and then logs it. The key is never said.
+    pub fn note_refusal(&self, py: Python<'_>, claim: &Claim) -> PyResult<()> {
+        let Some((label, count)) = self.tally.refuse() else { return Ok(()) };
+        let verb = if self.is_shadow { "would have refused" } else { "refused" };
+        let decision = Decision::new(claim.rules(), &claim.outcomes);
+        let rule = decision.rule();
+        super::log(
+            py,
+            "info",
+            &format!("the limit {label:?} {verb} a request under {rule:?}; {count} so far"),
+        )
+    }
+
     /// Whether tokens may come back, so that no refusal should be remembered.
     pub fn is_refundable(&self) -> bool {
         self.count_if.is_some() || self.was_settled.load(Relaxed)
@@ -82,20 +133,63 @@ impl Budget {
 
 #[pymethods]
 impl Budget {
-    /// Usage belongs to `identity`, which is any key. Clients see `name`.
+    /// Usage belongs to `identity`, which is any key. Clients see `name`, and metrics `label`.
     #[new]
-    #[pyo3(signature = (store, options, identity, name, count_if=None, max_wait=None))]
+    #[pyo3(signature = (monitor, options, identity, *, label, name=None, count_if=None, max_wait=0, shadow=false, adapts=true))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
-        store: Py<PyStore>,
+        monitor: &Monitor,
         options: Py<HttpOptions>,
         identity: &Bound<'_, PyAny>,
+        label: &str,
         name: Option<String>,
         count_if: Option<Py<PyAny>>,
-        max_wait: Option<&Bound<'_, PyAny>>,
+        max_wait: Micros,
+        shadow: bool,
+        adapts: bool,
     ) -> PyResult<Self> {
-        let max_wait = max_wait.map(read_max_wait).transpose()?.filter(|time| *time > 0);
-        let digest = store.get().store.limit_digest(&key(identity, 0)?);
-        Ok(Budget { store, options, digest, name, count_if, max_wait, was_settled: false.into() })
+        Ok(Budget {
+            store: monitor.store.clone_ref(identity.py()),
+            options,
+            digest: monitor.store.get().store.limit_digest(&key::key(identity, 0)?),
+            name,
+            count_if,
+            max_wait: (max_wait > 0 && !shadow).then_some(max_wait),
+            is_shadow: shadow,
+            tally: Tally::new(&monitor.meters, label, shadow),
+            controller: monitor.controller.clone().filter(|_| adapts),
+            was_settled: false.into(),
+        })
+    }
+
+    /// What a request of one token would be told. `None` if `rate` is a guess, and no override
+    /// stands in its place.
+    fn usage(
+        &self,
+        key: &Bound<'_, PyAny>,
+        rate: &Rate,
+        is_guess: bool,
+    ) -> PyResult<Option<Decision>> {
+        let (py, key) = (key.py(), key::client_digest(self.digest, key)?);
+        let mut claim = self.claim(rate, key, 1);
+        let answer = self.store.get().asking(py)(Action::Peek, &[claim.charge()])?;
+        claim.note_answer(&answer, &mut answer.iter());
+        let is_known = !is_guess || answer.overriding(key).is_some();
+        Ok(is_known.then(|| Decision::new(claim.rules(), &claim.outcomes)))
+    }
+
+    fn reset(&self, key: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.store.get().change(key.py(), Action::Reset, key::client_digest(self.digest, key)?)
+    }
+
+    #[pyo3(name = "override")]
+    fn override_rate(&self, key: &Bound<'_, PyAny>, rate: Option<&Rate>) -> PyResult<()> {
+        let text = rate.map(Rate::__str__).unwrap_or_default();
+        self.store.get().change(
+            key.py(),
+            Action::Override(&text),
+            key::client_digest(self.digest, key)?,
+        )
     }
 
     #[getter]

@@ -6,6 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyInt, PyString, PyTuple, PyType};
 
 use super::args::wrong_type;
+use crate::http::address;
 use crate::key::{Digest, Key};
 
 const MAX_NESTING: usize = 16;
@@ -29,6 +30,14 @@ fn digest_other(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest> {
         return Ok(limit.of(&Key::text(itoa::Buffer::new().format(number).as_bytes())));
     }
     Ok(limit.of(&if value.is_none() { Key::ABSENT } else { key(value, 0)? }))
+}
+
+/// The same on a gate, where an address is a client's and matches no other key.
+pub fn client_digest(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest> {
+    match is_address(value)? {
+        true => Ok(address::digest(limit, Some(value.extract()?))),
+        false => digest(limit, value),
+    }
 }
 
 /// A number, a UUID or an address is the same key as its text.
@@ -68,7 +77,7 @@ pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
     }
 }
 
-pub fn is_address(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+fn is_address(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     static V4: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     static V6: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let (py, class) = (value.py(), value.get_type());

@@ -329,7 +329,7 @@ impl Limiter {
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
-        self.store.change(py, Action::Reset, &self.rules, self.digest_of(key)?)
+        self.store.change(py, Action::Reset, self.digest_of(key)?)
     }
 
     /// Gives one key its own rate in every process, keeping its usage. `None` ends that.
@@ -342,7 +342,7 @@ impl Limiter {
             ));
         }
         let action = Action::Override(&rate::text(&rules));
-        self.store.change(py, action, &self.rules, self.digest_of(key)?)
+        self.store.change(py, action, self.digest_of(key)?)
     }
 
     /// The same methods as coroutines.

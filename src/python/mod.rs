@@ -12,12 +12,14 @@ mod decision;
 mod errand;
 mod key;
 mod limiter;
+mod monitor;
 mod remote;
 mod request;
 mod reservation;
 mod response;
 mod store;
 mod ticket;
+mod upkeep;
 mod waiter;
 
 use pyo3::prelude::*;
@@ -35,10 +37,12 @@ mod _native {
         decision::Decision,
         errand::{Errand, run_errands},
         limiter::Limiter,
+        monitor::{Adaptive, Monitor, PyBoard},
         request::{HttpOptions, KeySource},
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},
         ticket::Ticket,
+        upkeep::start_upkeep,
         waiter::Waiter,
     };
 
@@ -57,7 +61,11 @@ mod _native {
 
 /// Writes to the `sluicegate` logger. Call it with no lock held.
 #[cold]
-fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
+fn log(py: Python<'_>, level: &str, message: &str) -> PyResult<()> {
     let logger = py.import("logging")?.call_method1("getLogger", ("sluicegate",))?;
-    logger.call_method1("warning", ("%s", message)).map(drop)
+    logger.call_method1(level, ("%s", message)).map(drop)
+}
+
+fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
+    log(py, "warning", message)
 }

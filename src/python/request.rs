@@ -180,10 +180,7 @@ impl<'py> Request<'_, 'py> {
                 return key::digest(limit, key);
             }
         } else if !key.is_none() {
-            return match key::is_address(key)? {
-                true => Ok(address::digest(limit, Some(key.extract()?))),
-                false => key::digest(limit, key),
-            };
+            return key::client_digest(limit, key);
         }
         Ok(address::digest(limit, self.client(options)?))
     }

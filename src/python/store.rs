@@ -15,9 +15,10 @@ use super::args::{text, whole, wrong_type, wrong_value};
 use super::clock::{ManualClock, unix_nanos};
 use super::{errand, remote};
 use crate::claim::Ask;
-use crate::clock::{Clock, GivenTime, Micros};
+use crate::clock::{self, Clock, GivenTime, Micros};
 use crate::key::Digest;
-use crate::rule::Rule;
+use crate::rate;
+use crate::rule::Kind;
 use crate::store::remote::Remote;
 use crate::store::{
     self, Action, Backend, Charge, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError,
@@ -200,7 +201,7 @@ impl PyStore {
         let Options { on_error, prefetch, .. } = *options;
         let mut named = None;
         let backend = options.backend(py, &mut named)?;
-        let store = Store { backend, clock, on_error, prefetch, frees_slots: false };
+        let store = Store { backend, clock, on_error, prefetch, frees_slots: false, meters: None };
         let opened = PyStore { store, callable, named };
         opened.log_notices(py)?;
         Ok(opened)
@@ -302,13 +303,9 @@ impl PyStore {
     }
 
     /// Resets a key or overrides it, and has its waiters decide again.
-    pub fn change(
-        &self,
-        py: Python<'_>,
-        action: Action,
-        rules: &[Rule],
-        key: Digest,
-    ) -> PyResult<()> {
+    pub fn change(&self, py: Python<'_>, action: Action, key: Digest) -> PyResult<()> {
+        // Both are for all of a key's rules, so any will do.
+        let rules = &rate::parse("1/second", Kind::SlidingLog).map_err(PyValueError::new_err)?;
         self.asking(py)(action, &[Charge { rules, key, tokens: 0 }])?;
         line::nudge(&self.store, key);
         Ok(())
@@ -325,6 +322,14 @@ impl PyStore {
     /// Moves a manual clock on, in place of a sleep. False if the clock is not one.
     pub fn skip_ahead(&self, time: Micros) -> bool {
         self.manual_clock().is_some_and(|clock| clock.advance(time.saturating_mul(1000)))
+    }
+
+    /// A time to measure durations by.
+    pub fn stopwatch(&self) -> Micros {
+        match &self.store.clock {
+            Clock::Given(time) => time.now(),
+            Clock::Steady => clock::uptime(),
+        }
     }
 
     pub fn start_waiting(&self, holds: bool) -> Wait {

@@ -4,7 +4,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit, intern};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::args::whole;
 use super::budget::{Budget, Rate};
@@ -13,9 +13,11 @@ use super::errand::WouldWait;
 use super::request::Request;
 use super::reservation::{send_orders, settle};
 use super::response::Fields;
-use super::store::PyStore;
+use super::store::{PyStore, StoreError};
+use super::upkeep;
 use super::waiter::{self, Answer};
 use crate::claim::Claim;
+use crate::clock::Micros;
 use crate::http::{self, Layer, problem};
 use crate::rate;
 use crate::store::{Action, leases};
@@ -34,9 +36,15 @@ impl Spend {
         self.budget.get().store.get()
     }
 
+    fn is_shadow(&self) -> bool {
+        self.budget.get().is_shadow
+    }
+
+    /// What the client is told of.
     fn layers(&self) -> impl Iterator<Item = Layer<'_>> {
         let (name, rules) = (self.budget.get().name.as_deref(), self.claim.rules());
-        rules.iter().zip(&self.claim.outcomes).map(move |(rule, outcome)| Layer {
+        let outcomes = if self.is_shadow() { &[][..] } else { &self.claim.outcomes };
+        rules.iter().zip(outcomes).map(move |(rule, outcome)| Layer {
             name,
             has_siblings: rules.len() > 1,
             rule,
@@ -58,11 +66,13 @@ pub struct Ticket {
     /// For the spends that are being charged, if they may have to wait their turn.
     wait: Option<Box<Wait>>,
     bell: Bell,
+    /// The spend whose controller awaits the response, and since when.
+    timed: Option<(usize, Micros)>,
     /// Whether there may be something to `book` when the response ends.
     #[pyo3(get, set)]
     is_open: bool,
     /// The response's status code, once it has started.
-    #[pyo3(get, set)]
+    #[pyo3(get)]
     status: Option<u16>,
     /// The headers that a WSGI app gave, kept while the ticket is open.
     #[pyo3(get)]
@@ -81,7 +91,7 @@ enum Progress {
 
 impl Ticket {
     fn add<'py>(&mut self, request: Request<'_, 'py>, terms: &Bound<'py, PyList>) -> PyResult<()> {
-        terms.iter().try_for_each(|term| {
+        for term in terms {
             let (budget, rate, key, cost): (
                 Py<Budget>,
                 Py<Rate>,
@@ -93,24 +103,27 @@ impl Ticket {
             let twins = self
                 .spends
                 .iter()
-                .filter(|spend| spend.claim.key == key && spend.rate.get() == rate.get());
+                .filter(|spend| spend.claim.key == key && spend.rate.get() == rate.get())
+                .filter(|spend| spend.is_shadow() <= budget.get().is_shadow);
             let paid = twins.map(|spend| spend.claim.tokens).reduce(u64::saturating_add);
             let cost = whole("cost", &cost)?;
             if paid.is_none_or(|paid| paid < cost) {
-                let tokens = cost - paid.unwrap_or(0);
-                let mut claim = Claim::new(rate.get().0.clone(), key, tokens);
-                claim.patience = budget.get().max_wait;
+                let claim = budget.get().claim(rate.get(), key, cost - paid.unwrap_or(0));
                 self.spends.push(Spend { budget, rate, claim });
             }
-            Ok(())
-        })
+        }
+        // A request that is refused must not count in a shadow.
+        self.spends[self.charged..].sort_by_key(Spend::is_shadow);
+        Ok(())
     }
 
     /// The end of the spends that can be charged next in one call, in which no key may repeat.
+    /// A shadow goes alone, since its refusal is nobody else's.
     fn batch_end(&self) -> usize {
         let repeats = |nth: &usize| {
             let key = self.spends[*nth].claim.key;
-            self.spends[self.charged..*nth].iter().any(|earlier| earlier.claim.key == key)
+            self.spends[*nth].is_shadow()
+                || self.spends[self.charged..*nth].iter().any(|earlier| earlier.claim.key == key)
         };
         (self.charged + 1..self.spends.len()).find(repeats).unwrap_or(self.spends.len())
     }
@@ -118,46 +131,72 @@ impl Ticket {
     /// Charges the spends from `self.charged` on.
     fn charge_pending(&mut self, py: Python<'_>) -> PyResult<Answer> {
         while self.charged < self.spends.len() {
-            let end = self.batch_end();
-            let batch = &mut self.spends[self.charged..end];
-            let holds = batch.iter().any(|spend| {
-                rate::has_slots(&spend.rate.get().0) || spend.budget.get().is_refundable()
-            });
-            let may_wait = |claim: &Claim| claim.patience.is_some() || claim.leaks();
-            let mut store = None;
-            let mut claims: SmallVec<[&mut Claim; 4]> = SmallVec::new();
-            for Spend { budget, claim, .. } in batch.iter_mut() {
-                store = Some(budget.get().store.get());
-                claims.push(claim);
-            }
-            let Some(store) = store else { break };
-            let fits = if claims.iter().any(|claim| may_wait(claim)) {
-                let wait = self.wait.get_or_insert_with(|| {
-                    let mut wait = Box::new(store.start_waiting(holds));
-                    wait.set_bell(self.bell.clone());
-                    wait
-                });
-                let fits = match waiter::advance(py, store, wait, &mut claims)? {
-                    Answer::Final(fits) => fits,
-                    pause => return Ok(pause),
-                };
-                self.wait = None;
-                fits
-            } else {
-                let action = if holds { Action::Hold(leases::holder()) } else { Action::Take };
-                Claim::take(&mut claims, &store.store, action, store.asking(py))?
+            let (end, is_shadow) = (self.batch_end(), self.spends[self.charged].is_shadow());
+            let fits = match self.charge_batch(py, end) {
+                Ok(Answer::Final(fits)) => fits,
+                Err(error) if is_shadow && error.is_instance_of::<StoreError>(py) => false,
+                unfinished => return unfinished,
             };
-            drop(claims);
-            if !fits {
-                self.spends.truncate(end);
-                return Ok(Answer::Final(false));
+            for Spend { budget, claim, .. } in &self.spends[self.charged..end] {
+                let budget = budget.get();
+                if fits {
+                    budget.tally.allow();
+                    self.is_open |= claim.is_due(true) || budget.count_if.is_some();
+                } else if claim.outcomes.iter().any(|outcome| !outcome.fits) {
+                    budget.note_refusal(py, claim)?;
+                }
             }
-            self.is_open |= batch
-                .iter()
-                .any(|spend| spend.claim.is_due(true) || spend.budget.get().count_if.is_some());
-            self.charged = end;
+            match (fits, is_shadow) {
+                (true, _) => self.charged = end,
+                (false, true) => drop(self.spends.remove(self.charged)),
+                (false, false) => {
+                    self.spends.truncate(end);
+                    return Ok(Answer::Final(false));
+                }
+            }
         }
+        self.start_timing();
         Ok(Answer::Final(true))
+    }
+
+    fn charge_batch(&mut self, py: Python<'_>, end: usize) -> PyResult<Answer> {
+        let Some((first, rest)) = self.spends[self.charged..end].split_first_mut() else {
+            return Ok(Answer::Final(true));
+        };
+        let may_hold = |spend: &Spend| {
+            rate::has_slots(&spend.rate.get().0) || spend.budget.get().is_refundable()
+        };
+        let holds = may_hold(first) || rest.iter().any(may_hold);
+        let (store, is_shadow) = (first.budget.get().store.get(), first.budget.get().is_shadow);
+        let mut claims: SmallVec<[&mut Claim; 4]> = smallvec![&mut first.claim];
+        claims.extend(rest.iter_mut().map(|spend| &mut spend.claim));
+        if is_shadow || !claims.iter().any(|claim| claim.patience.is_some() || claim.leaks()) {
+            let action = if holds { Action::Hold(leases::holder()) } else { Action::Take };
+            return Claim::take(&mut claims, &store.store, action, store.asking(py))
+                .map(Answer::Final);
+        }
+        let wait = self.wait.get_or_insert_with(|| {
+            let mut wait = Box::new(store.start_waiting(holds));
+            wait.set_bell(self.bell.clone());
+            wait
+        });
+        let answer = waiter::advance(py, store, wait, &mut claims)?;
+        if let Answer::Final(_) = answer {
+            self.wait = None;
+        }
+        Ok(answer)
+    }
+
+    /// For an adaptive gate, which times the app from the last of the limits to the response.
+    fn start_timing(&mut self) {
+        let mut budgets =
+            self.spends.iter().enumerate().map(|(nth, spend)| (nth, spend.budget.get()));
+        if let Some((nth, budget)) = budgets.find(|(_, budget)| budget.controller.is_some()) {
+            if self.timed.replace((nth, budget.store.get().stopwatch())).is_none() {
+                budget.controller.iter().for_each(|controller| controller.note_admission());
+            }
+            self.is_open = true;
+        }
     }
 
     /// Leaves the line that the request is in. What it was charged there counts as charged.
@@ -182,7 +221,7 @@ impl Ticket {
     /// The limit that speaks for the request. Its gate's header styles and clock are used.
     fn decisive(&self) -> Option<&Spend> {
         let tightest = |spend: &&Spend| spend.layers().map(|layer| layer.slack()).min();
-        self.spends.iter().filter(|spend| !spend.claim.outcomes.is_empty()).min_by_key(tightest)
+        self.spends.iter().filter(|spend| spend.layers().next().is_some()).min_by_key(tightest)
     }
 
     fn refusal(&self) -> PyResult<(&Spend, Layer<'_>)> {
@@ -209,8 +248,9 @@ impl Ticket {
 #[pymethods]
 impl Ticket {
     #[new]
-    fn new(asgi: bool, outlet: Option<Py<PyAny>>) -> Self {
-        Ticket {
+    fn new(py: Python<'_>, asgi: bool, outlet: Option<Py<PyAny>>) -> PyResult<Self> {
+        upkeep::run_if_due(py)?;
+        Ok(Ticket {
             asgi,
             outlet,
             spends: Vec::new(),
@@ -218,10 +258,24 @@ impl Ticket {
             progress: Progress::Idle,
             wait: None,
             bell: Bell::default(),
+            timed: None,
             is_open: false,
             status: None,
             headers: None,
+        })
+    }
+
+    #[setter]
+    fn set_status(&mut self, py: Python<'_>, status: Option<u16>) -> PyResult<()> {
+        self.status = status;
+        if let Some((nth, since)) = self.timed.take()
+            && let Some(spend) = self.spends.get(nth)
+            && let Some(controller) = &spend.budget.get().controller
+        {
+            spend.store().read_clock(py)?;
+            controller.note_response(spend.store().stopwatch() - since, status.unwrap_or(500));
         }
+        Ok(())
     }
 
     /// Charges `terms`, each `(budget, rate, key, cost)` and all on one store.
@@ -274,7 +328,7 @@ impl Ticket {
     /// Stops any waiting, and gives back all that this request has been charged.
     fn abandon(&mut self, py: Python<'_>) -> PyResult<()> {
         self.stop_waiting();
-        self.progress = Progress::Idle;
+        (self.progress, self.timed) = (Progress::Idle, None);
         self.spends[..self.charged].iter_mut().for_each(|spend| _ = spend.claim.settle(0));
         self.book(py, true)?;
         self.spends.drain(..std::mem::take(&mut self.charged));
@@ -298,6 +352,7 @@ impl Ticket {
     /// Notes a refund for each limit whose `count_if` rejects the status, unless it was settled.
     fn judge(&mut self, py: Python<'_>) -> PyResult<()> {
         self.stop_waiting();
+        self.set_status(py, self.status)?;
         for spend in &mut self.spends[..self.charged] {
             if let Some(count_if) = &spend.budget.get().count_if
                 && !count_if.bind(py).call1((self.status.unwrap_or(500),))?.is_truthy()?
@@ -379,7 +434,10 @@ impl Ticket {
     ) -> PyResult<Bound<'py, PyAny>> {
         let start_response = Ticket::outlet(this)?;
         let mut ticket = this.try_borrow_mut()?;
-        ticket.status = status.extract::<&str>()?.get(..3).and_then(|code| code.parse().ok());
+        ticket.set_status(
+            this.py(),
+            status.extract::<&str>()?.get(..3).and_then(|code| code.parse().ok()),
+        )?;
         ticket.headers = ticket.is_open.then(|| headers.clone().unbind());
         let all = ticket.with_fields(this.py(), Some(headers))?;
         drop(ticket);
@@ -406,7 +464,8 @@ impl Ticket {
             _ => return send.call1((message,)),
         }
         let status = message.get_item(intern!(py, "status"))?;
-        this.try_borrow_mut()?.status = status.map_or(Ok(101), |status| status.extract()).ok();
+        this.try_borrow_mut()?
+            .set_status(py, status.map_or(Ok(101), |status| status.extract()).ok())?;
         let name = intern!(py, "headers");
         let headers = message.get_item(name)?.filter(|headers| !headers.is_none());
         let Some(all) = this.try_borrow()?.with_fields(py, headers.as_ref())? else {

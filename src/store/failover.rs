@@ -25,6 +25,7 @@ impl Store {
         action: Action,
         charges: &[Charge],
     ) -> Result<Outcomes, StoreError> {
+        self.meters.iter().for_each(|meters| meters.note_error());
         if matches!(action, Action::Hold(_) | Action::Each(_)) {
             leases::change_holder();
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
+use super::lock::persist;
 use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
 use super::{Action, Charge, Report, StoreError};
@@ -35,6 +36,8 @@ pub trait Shards {
     /// Never goes back from one holder of a shard to the next.
     fn now(&self) -> Micros;
     fn notices(&self) -> &Notices;
+    /// How many live records it has evicted.
+    fn dropped(&self) -> &AtomicU64;
     /// Not zero once any key has had an override.
     fn override_flag(&self) -> &AtomicU64;
 
@@ -114,6 +117,20 @@ pub fn try_take_each<S: Shards>(
         fits.push(visit.take(tables.of(key), rule, key, tokens, &mut ()));
     }
     Ok(())
+}
+
+/// The records that are live, and those that were dropped while they were. A shard whose holder
+/// has stopped is left out.
+pub fn census(shards: &impl Shards, clock: &Clock) -> (u64, u64) {
+    let live = (0..shards.count()).filter_map(|shard| {
+        let mut tries = 0..100;
+        let locked = || {
+            shards.try_lock(shard).ok().map(Some).or_else(|| tries.next().is_none().then_some(None))
+        };
+        shards.before_locking();
+        persist(locked)?.live_records(Visit::new(shards, clock).now)
+    });
+    (live.sum(), shards.dropped().load(Relaxed))
 }
 
 /// Where a key's override lies: in its shard, but out of the way of a reset.
@@ -338,7 +355,7 @@ impl<'a, S: Shards> Visit<'a, S> {
     #[inline(always)]
     fn count_evicted(&self, keys: u64) {
         if keys > 0 {
-            self.shards.notices().evicted(keys);
+            self.shards.notices().evicted(self.shards.dropped().fetch_add(keys, Relaxed) + keys);
         }
     }
 }

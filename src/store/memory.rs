@@ -20,6 +20,7 @@ pub struct Memory {
     pub secret: Digest,
     pub max_bytes: u64,
     notices: Notices,
+    dropped: AtomicU64,
     override_flag: AtomicU64,
     boot_time: Micros,
     shard_words: usize,
@@ -33,6 +34,7 @@ impl Memory {
             secret: Digest::random(),
             max_bytes,
             notices: Notices::default(),
+            dropped: AtomicU64::new(0),
             override_flag: AtomicU64::new(0),
             boot_time: clock::boot_time(),
             shard_words: (max_bytes / 8 / count as u64).min(table::MAX_WORDS as u64) as usize,
@@ -69,6 +71,10 @@ impl Shards for Memory {
     #[inline(always)]
     fn notices(&self) -> &Notices {
         &self.notices
+    }
+
+    fn dropped(&self) -> &AtomicU64 {
+        &self.dropped
     }
 
     #[inline(always)]

@@ -18,9 +18,10 @@ mod table;
 use std::sync::Arc;
 
 use crate::algorithm::Op;
-use crate::clock::Clock;
+use crate::clock::{self, Clock};
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
+use crate::metrics::Meters;
 use crate::rule::{Kind, Rule};
 pub use failover::OnError;
 pub use local::MIN_BYTES;
@@ -100,6 +101,7 @@ pub struct Store {
     pub prefetch: u64,
     /// Whether the caller will free any slots that an override adds to its takes.
     pub frees_slots: bool,
+    pub meters: Option<Arc<Meters>>,
 }
 
 /// One call to one store, among others that go out together.
@@ -257,9 +259,14 @@ impl Store {
             }
             let calls: Vec<_> =
                 sent.iter().map(|(store, call, charges, _)| store.call(call, charges)).collect();
+            let start = clock::uptime();
             let results = remote.apply(&calls);
+            let took = clock::uptime() - start;
             drop(calls);
             for ((store, call, charges, answer), result) in sent.into_iter().zip(results) {
+                if let (Some(meters), Ok(_)) = (&store.meters, &result) {
+                    meters.note_latency(took);
+                }
                 *answer = store.answer(remote, call, charges, result);
             }
         }
@@ -280,7 +287,10 @@ impl Store {
             Err(Failure::Outage(why)) => {
                 self.fail_over(StoreError(why), call.action, &call.charges(charges))
             }
-            Err(Failure::Misconfigured(why)) => Err(StoreError(why)),
+            Err(Failure::Misconfigured(why)) => {
+                self.meters.iter().for_each(|meters| meters.note_error());
+                Err(StoreError(why))
+            }
             Err(Failure::Overridden(texts)) => {
                 texts.iter().for_each(|(key, text)| remote.overrides.learn(*key, text));
                 return None;
@@ -339,6 +349,15 @@ impl Store {
             }
         }
         Ok(fits)
+    }
+
+    /// On a local store, the records that it holds and the live ones that it has dropped.
+    pub fn census(&self) -> Option<(u64, u64)> {
+        match &self.backend {
+            Backend::Memory(memory) => Some(local::census(&**memory, &self.clock)),
+            Backend::Shared(shared) => Some(local::census(&**shared, &self.clock)),
+            Backend::Remote(_) => None,
+        }
     }
 
     #[inline(always)]

@@ -35,10 +35,10 @@ impl Notices {
         self.note(Event::Failed);
     }
 
-    /// Counts live keys that were dropped, and has that said at most once a minute.
+    /// Has the number of live keys dropped so far said, at most once a minute.
     #[cold]
     pub fn evicted(&self, keys: u64) {
-        self.evicted.fetch_add(keys, Relaxed);
+        self.evicted.store(keys, Relaxed);
         let now = clock::uptime();
         if now >= self.quiet_until.load(Relaxed) {
             self.quiet_until.store(now + 60 * SECOND, Relaxed);

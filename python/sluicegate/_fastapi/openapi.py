@@ -43,8 +43,8 @@ def document_limits(app: Any, plans: Callable[[], Iterable[tuple[str, str, Plan]
         if (schema := generate()) is not documented:
             for path, method, plan in plans():
                 operation = schema.get("paths", {}).get(path, {}).get(method.lower())
-                if operation is not None and plan.budgets:
-                    limits = [limit for limit, *_ in plan.budgets]
+                limits = [limit for limit, *_ in plan.budgets if not limit.shadow]
+                if operation is not None and limits:
                     _document(operation.setdefault("responses", {}), limits, app)
             documented = schema
         return schema

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from sluicegate import keys
-from sluicegate._gate import marks
-from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_name
-from sluicegate._gate.plan import NO_PLAN, Account, Planner, check_same_rate
+from sluicegate._gate import marks, metrics
+from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_flag, check_name
+from sluicegate._gate.named import NamedLimits
+from sluicegate._gate.plan import NO_PLAN, Account, Planner
 from sluicegate._gate.storage import Storage
 from sluicegate._gate.visit import RequestReservation
-from sluicegate._native import Decision, HttpOptions, Rate
+from sluicegate._native import Adaptive, Decision, HttpOptions, Monitor, Rate
 
 if TYPE_CHECKING:
+    import os
     from datetime import timedelta
 
-    from sluicegate._native import _OnError, _Proxies
+    from sluicegate._native import _Key, _OnError, _Proxies
 
 App = TypeVar("App")
 
@@ -43,9 +46,11 @@ class BaseGate(ABC, Generic[App]):
         on_limit: Callable[[Any, Decision], Any] | None = None,
         on_error: _OnError = "local",
         clock: Callable[[], float] | None = None,
+        config: str | os.PathLike[str] | None = None,
+        adaptive: Adaptive | None = None,
         enabled: bool = True,
     ) -> None:
-        self._storage = Storage(store, check_name(name), clock, on_error)
+        self._storage = Storage(store, check_name(name), clock, on_error, adaptive)
         self._options = HttpOptions(trusted_proxies, headers)
         self._key = keys.client_address if key is None else self._as_callable(key)
         check_callable("key", self._key, "request")
@@ -54,7 +59,9 @@ class BaseGate(ABC, Generic[App]):
             check_callable("on_limit", on_limit, "request", "decision")
         self._default = None if default is None else Limit(self, default, self._key)
         self._was_attached = False
-        self._declared: dict[str, tuple[Rate, object]] = {}
+        self._attached: list[weakref.ref[Account]] = []
+        self._named = NamedLimits(self, config)
+        self._policy = self._named.policy
         self.enabled = enabled
         if app is not None:
             self.init_app(app)
@@ -66,9 +73,7 @@ class BaseGate(ABC, Generic[App]):
 
     @enabled.setter
     def enabled(self, enabled: bool) -> None:
-        if enabled not in (True, False):
-            raise TypeError(f"enabled must be True or False, not {enabled!r}")
-        self._enabled = enabled
+        self._enabled = check_flag("enabled", enabled)
         Planner.forget_all()
 
     def init_app(self, app: App) -> None:
@@ -78,6 +83,8 @@ class BaseGate(ABC, Generic[App]):
         accounts = marks.writable_marks_on(app).accounts
         if not any(account.gate is self for account in accounts):
             accounts.append(Account(self, self._storage.for_app(self._app_name(app))))
+            self._attached.append(weakref.ref(accounts[-1], self._attached.remove))
+            self._named.announce_all(accounts[-1])
             self._was_attached = True
             Planner.forget_all()
 
@@ -93,12 +100,14 @@ class BaseGate(ABC, Generic[App]):
         skip: OfRequest | None = None,
         count_if: Callable[[int], object] | None = None,
         max_wait: float | timedelta = 0,
+        shadow: bool = False,
     ) -> Limit:
         """A limit, to put on a view, a class-based view, a blueprint, a router or the app.
 
         `rate`, `key`, `cost` and `skip` may be callables that take the request. `count_if` takes
         the response's status code, and the tokens are given back if it returns false. A request
-        that does not fit is held for up to `max_wait` seconds before it is refused.
+        that does not fit is held for up to `max_wait` seconds before it is refused. A `shadow`
+        limit counts and reports, but refuses nothing.
         """
         if callable(rate) and self._is_group(rate):
             raise TypeError('give the rate first: gate.limit("100/minute")(target)')
@@ -113,16 +122,11 @@ class BaseGate(ABC, Generic[App]):
             skip,
             count_if,
             max_wait,
+            shadow,
         )
-        if name is not None and isinstance(limit.rate, Rate):
-            # A line that runs again is an app factory's, and may bring another app's rate.
+        if name is not None:
             caller = sys._getframe(1)
-            line = caller.f_code, caller.f_lasti
-            first_rate, first_line = self._declared.setdefault(name, (limit.rate, line))
-            if line == first_line:
-                self._declared[name] = limit.rate, line
-            else:
-                check_same_rate(name, limit.rate, first_rate)
+            self._named.declare(name, limit, (caller.f_code, caller.f_lasti))
         return limit
 
     def exempt(self, target: Target) -> Target:
@@ -157,6 +161,42 @@ class BaseGate(ABC, Generic[App]):
             wanted = f"no limit named {name!r}" if name else f"{len(chosen)} limits of its own"
             raise LookupError(f"this request has {wanted}; name the one to settle")
         return RequestReservation((visit, chosen[0][1]))
+
+    def usage(self, name: str, key: _Key | None = None, *, rate: str | None = None) -> Decision:
+        """What the limit called `name` would tell this client's next request. Spends nothing.
+
+        An `ipaddress` object is a client's address, and anything else a key. `rate` is for a limit
+        whose rate is a callable, and says which one this client has.
+        """
+        limit, budgets, client = self._named.find(name, key)
+        known = limit.rate if rate is None else Rate(rate, limit.algorithm)
+        by = known if isinstance(known, Rate) else Rate("1/second", limit.algorithm)
+        if (decision := budgets[-1].usage(client, by, by is not known)) is None:
+            raise ValueError(f"the limit {name!r} has no fixed rate; pass this client's as rate=")
+        return decision
+
+    def reset(self, name: str, key: _Key | None = None) -> None:
+        """Forgets a client's usage of the limit called `name`."""
+        _, budgets, client = self._named.find(name, key)
+        for budget in budgets:
+            budget.reset(client)
+
+    def override(self, name: str, key: _Key | None, rate: str | None) -> None:
+        """Gives one client its own rate in every worker, keeping its usage. `None` ends that."""
+        _, budgets, client = self._named.find(name, key)
+        own = None if rate is None else self._check_lasting(Rate(rate))
+        for budget in budgets:
+            budget.override(client, own)
+
+    def metrics(self) -> str:
+        """Prometheus text, for all of this app's workers on this machine."""
+        return metrics.text(self._monitors())
+
+    def _accounts(self) -> list[Account]:
+        return [account for attached in self._attached[:] if (account := attached())]
+
+    def _monitors(self) -> list[Monitor]:
+        return [account.space.monitor for account in self._accounts()]
 
     def _apply(self, limit: Limit, target: Target) -> Target:
         self._watch_group(target, limited=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Coroutine, Iterable
@@ -42,6 +43,8 @@ class Provided:
 class Limit:
     """Call it on a view, a class-based view, a blueprint, a router or an app."""
 
+    is_as_declared = True
+
     def __init__(
         self,
         gate: BaseGate[Any],
@@ -54,6 +57,7 @@ class Limit:
         skip: OfRequest | None = None,
         count_if: Callable[[int], object] | None = None,
         max_wait: float | timedelta = 0,
+        shadow: bool = False,
     ) -> None:
         rate, key, cost, skip = map(gate._as_callable, (rate, key, cost, skip))
         if count_if is not None:
@@ -61,8 +65,8 @@ class Limit:
             if is_async(count_if):
                 raise TypeError("count_if must not be async: it takes only the status code")
         self.count_if = count_if
-        read_max_wait(max_wait)
-        self.max_wait = max_wait
+        self.max_wait = read_max_wait(max_wait)
+        self.shadow = check_flag("shadow", shadow)
         self.gate = gate
         self.name = check_name(name)
         self.key = key
@@ -79,17 +83,38 @@ class Limit:
         if not callable(cost):
             check_cost(cost)
 
-        callables: dict[str, object] = {"rate": self.rate, "cost": cost}
-        callables = {option: value for option, value in callables.items() if callable(value)}
-        if not isinstance(key, KeySource):
-            callables["key"] = key
-        if skip is not None:
-            callables["skip"] = skip
-        for option, function in callables.items():
+        for option, function in self._note_callables().items():
             check_callable(option, function, "request")
+
+    def _note_callables(self) -> dict[str, object]:
+        callables: dict[str, object] = {"rate": self.rate, "cost": self.cost}
+        callables = {option: value for option, value in callables.items() if callable(value)}
+        if not isinstance(self.key, KeySource):
+            callables["key"] = self.key
+        if self.skip is not None:
+            callables["skip"] = self.skip
         self.is_dynamic = bool(callables)
         self.provided = [value for value in callables.values() if isinstance(value, Provided)]
         self.is_async = any(map(is_async, callables.values()))
+        return callables
+
+    def replacing(self, rate: str, key: KeySource | None, algorithm: str | None) -> Limit:
+        other = copy.copy(self)
+        other.key, other.algorithm = key or self.key, algorithm or self.algorithm
+        other.rate = _parse_rate(rate, other.algorithm)
+        other.is_as_declared = False
+        other._note_callables()
+        return other
+
+    def check_same_rate(self, other: Rate) -> None:
+        if self.rate != other:
+            raise ValueError(
+                f'the limit {self.name!r} is declared with two rates, "{other}" and "{self.rate}"; '
+                "give them one rate, or two names"
+            )
+
+    def displaces_the_default(self, method: str) -> bool:
+        return self.covers(method) and not self.shadow
 
     def __call__(self, target: Target) -> Target:
         return self.gate._apply(self, target)
@@ -139,6 +164,12 @@ def without_waiting(work: Coroutine[Any, Any, Result]) -> Result:
 def is_async(function: object) -> bool:
     call = type(function).__call__
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+def check_flag(option: str, flag: bool) -> bool:
+    if flag not in (True, False):
+        raise TypeError(f"{option} must be True or False, not {flag!r}")
+    return bool(flag)
 
 
 def check_name(name: str | None) -> str | None:

@@ -73,7 +73,7 @@ class PathGate(BaseGate[App]):
         if plan := self._planner.plans.get((matching, method)):
             return plan
         own = (marks.marks_on(pattern).limits for pattern in matching if pattern.text != "/*")
-        is_covered = any(limit.covers(method) for limits in own for limit in limits)
+        is_covered = any(limit.displaces_the_default(method) for limits in own for limit in limits)
         groups = [("", self), *((pattern.text, pattern) for pattern in matching)]
         return self._planner.plan(matching, method, Route(groups, reaches_view=not is_covered))
 

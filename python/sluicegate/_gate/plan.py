@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from sluicegate import keys
 from sluicegate._gate import marks
 from sluicegate._gate.limit import MESSAGE, PREFLIGHT, Limit, Provided, Term
 from sluicegate._native import Budget, Rate
@@ -103,27 +105,52 @@ class Account:
 
     def __init__(self, gate: BaseGate[Any], space: Space) -> None:
         self.gate = gate
-        self._space = space
+        self.space = space
         self._named_rates: dict[str, Rate] = {}
 
     def budget(self, limit: Limit, place: Place) -> Budget:
-        name, rate = limit.name, limit.rate
-        if name is not None and isinstance(rate, Rate):
-            check_same_rate(name, rate, self._named_rates.setdefault(name, rate))
-        store, identity = self._space.locate(place if name is None else name)
-        return Budget(store, self.gate._options, identity, name, limit.count_if, limit.max_wait)
+        name = limit.name
+        if name is not None and isinstance(limit.rate, Rate) and limit.is_as_declared:
+            limit.check_same_rate(self._named_rates.setdefault(name, limit.rate))
+        return Budget(
+            self.space.monitor,
+            self.gate._options,
+            self.space.locate(place if name is None else name)[1],
+            label=name or _label(place),
+            name=name,
+            count_if=limit.count_if,
+            max_wait=limit.max_wait,
+            shadow=limit.shadow,
+            adapts=not limit.covers(MESSAGE),
+        )
+
+    def announce(self, limit: Limit) -> None:
+        """Tells the `sluicegate` command of a named limit."""
+        rate = str(limit.rate) if isinstance(limit.rate, Rate) else None
+        self.space.announce(str(limit.name), rate, limit.algorithm, limit.key is keys.everyone)
+
+
+def _label(place: Place) -> str:
+    """A limit that has no name goes by where it is, such as "GET /search #2"."""
+    if place[:1] == ("group",):
+        words = [re.sub("[(),']", "", str(place[1])).strip() or "app", *place[2:]]
+    else:
+        words = [*(str(methods).upper() for methods in place[2:3]), *place[1:2], *place[3:]]
+    return " ".join(f"#{word + 1}" if isinstance(word, int) else word for word in words if word)
 
 
 class Planner:
     """An app's plans."""
 
     _in_use: ClassVar[weakref.WeakSet[Planner]] = weakref.WeakSet()
+    _changes: ClassVar[int] = 0
 
     def __init__(self) -> None:
         self.plans: dict[tuple[Hashable, str | None], Plan] = {}
 
     @classmethod
     def forget_all(cls) -> None:
+        Planner._changes += 1
         while cls._in_use:
             cls._in_use.pop().forget()
 
@@ -132,7 +159,7 @@ class Planner:
 
     def plan(self, route_id: Hashable, method: str, route: Route) -> Plan:
         """Compiles the plan, and leaves it in `plans` for next time."""
-        plan = Plan(route.place)
+        plan, changes = Plan(route.place), Planner._changes
         for _, group in route.groups:
             for account in marks.marks_on(group).accounts:
                 plan.accounts.setdefault(account.gate, account)
@@ -142,6 +169,8 @@ class Planner:
         if method in _USUAL_METHODS or method in route.methods:
             self.plans[route_id, method] = plan
             self._in_use.add(self)
+            if changes != Planner._changes:  # Another thread changed a limit meanwhile.
+                self.forget()
         return plan
 
 
@@ -152,7 +181,9 @@ if hasattr(os, "register_at_fork"):
 
 def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None:
     early, late = [], []
-    for limit, place, has_wrapper in _limits(account.gate, route, method):
+    account.gate._named.check_policy_is_used()
+    for declared, place, has_wrapper in _limits(account.gate, route, method):
+        limit = account.gate._named.in_force(declared)
         is_own = place[0] != "group" and limit is not account.gate._default
         if limit.provided and route.provide is None:
             if is_own:
@@ -168,9 +199,9 @@ def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None
             elif not has_wrapper:
                 late.append(member)
             else:
-                plan.in_wrapper[limit] = Stage([member])
-        if has_wrapper and limit not in plan.in_wrapper:
-            plan.covered.add(limit)
+                plan.in_wrapper[declared] = Stage([member])
+        if has_wrapper and declared not in plan.in_wrapper:
+            plan.covered.add(declared)
     plan.early += [Stage(early)] if early else []
     plan.late += [Stage(late)] if late else []
 
@@ -193,7 +224,8 @@ def _limits(gate: BaseGate[Any], route: Route, method: str) -> Iterator[tuple[Li
         own += [(limit, (*place, nth), wraps) for nth, (limit, wraps) in enumerate(found)]
 
     inherited: list[tuple[Limit, Place, bool]] = []
-    if gate._default and route.reaches_view and not any(limit.covers(method) for limit, *_ in own):
+    is_covered = any(limit.displaces_the_default(method) for limit, *_ in own)
+    if gate._default and route.reaches_view and not is_covered:
         inherited.append((gate._default, (*route.place, "default"), False))
     for label, group in route.groups:
         if gate in marks.marks_on(group).exempt_from:
@@ -203,11 +235,3 @@ def _limits(gate: BaseGate[Any], route: Route, method: str) -> Iterator[tuple[Li
     if not any(marks.is_exempt(view, gate) for view, _ in [*views, (route.view_class, ())]):
         yield from inherited
     yield from own
-
-
-def check_same_rate(name: str, rate: Rate, other: Rate) -> None:
-    if rate != other:
-        raise ValueError(
-            f'the limit {name!r} is declared with two rates, "{other}" and "{rate}"; '
-            "give them one rate, or two names"
-        )

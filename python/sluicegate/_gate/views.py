@@ -51,6 +51,7 @@ class ViewGate(BaseGate[App]):
             return stage
         if account := plan.accounts.get(self):
             # No plan could see this wrapper: it may be on a helper that the view calls.
+            limit = self._named.in_force(limit)
             if limit.provided:
                 raise RuntimeError(f"a limit with Depends goes on an endpoint, not on {where[0]}")
             applies = limit.rate is not None and limit.covers(self._current_method())

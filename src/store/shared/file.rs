@@ -154,11 +154,27 @@ fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Resul
 }
 
 fn lock_for_setup(path: &Path) -> io::Result<File> {
+    keep_trying(|| {
+        let file = open_private(path, true)?;
+        Ok((system::try_claim(&file, SETUP)? && is_at(&file, path)).then_some(file))
+    })
+}
+
+pub(super) fn while_locked_for_setup(
+    file: &File,
+    work: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    // The file lock keeps out other processes, and this keeps out other threads.
+    let _open = OPEN.lock();
+    keep_trying(|| Ok(system::try_claim(file, SETUP)?.then_some(())))?;
+    work().and(system::release(file, SETUP))
+}
+
+fn keep_trying<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {
     let deadline = Instant::now() + SETUP_TIMEOUT;
     while Instant::now() < deadline {
-        let file = open_private(path, true)?;
-        if system::try_claim(&file, SETUP)? && is_at(&file, path) {
-            return Ok(file);
+        if let Some(done) = attempt()? {
+            return Ok(done);
         }
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -25,6 +25,8 @@ const FIXED_WORDS: usize = 7;
 const BOOT_ID: usize = FIXED_WORDS;
 const BOOT_TIME: usize = BOOT_ID + 1;
 pub const NEXT_LEASE: usize = BOOT_TIME + 1;
+/// The live records that have been dropped.
+pub const DROPPED: usize = NEXT_LEASE + 1;
 /// On a cache line that is only read.
 pub const OVERRIDE_FLAG: usize = 16;
 

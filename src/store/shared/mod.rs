@@ -4,6 +4,7 @@
 //! which the kernel drops when the process ends, however it ends. So taking a lock costs one
 //! atomic instruction, and a waiter can still tell a dead holder from a slow one.
 
+pub mod board;
 mod file;
 mod layout;
 mod system;
@@ -165,6 +166,10 @@ impl Shards for Shared {
     #[inline(always)]
     fn notices(&self) -> &Notices {
         &self.notices
+    }
+
+    fn dropped(&self) -> &AtomicU64 {
+        &self.mapping.atomics()[layout::DROPPED]
     }
 
     #[inline(always)]

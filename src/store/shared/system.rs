@@ -54,6 +54,13 @@ impl Mapping {
     }
 }
 
+/// For a mapping that is never used in any other way.
+#[inline]
+pub fn all_as_atomics(map: &MmapRaw) -> &[AtomicU64] {
+    // SAFETY: mappings here start on a page, and atomics are valid whatever is stored in them.
+    unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8) }
+}
+
 pub struct Held<'a> {
     words: &'a mut [u64],
     lock: &'a AtomicU64,

@@ -84,6 +84,15 @@ impl<R: Region> Table<R> {
         has_room.then(|| Some(dropped + self.put(id, state, pinned, now)?))?
     }
 
+    /// How many records have yet to expire.
+    pub fn live_records(&mut self, now: Micros) -> Option<u64> {
+        let mut live = 0;
+        for_each_record(self.0.words(), |_, record| {
+            live += u64::from(Worth(record[2]).expires() > now);
+        })?;
+        Some(live)
+    }
+
     /// Kills `excess` words of live records: the least used, and on a tie the newest.
     fn evict(&mut self, excess: usize, now: Micros) -> Option<u64> {
         let words = self.0.words();

@@ -1,0 +1,83 @@
+//! What a gate counts, on a board that its app's workers share.
+
+pub mod adaptive;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::clock::{self, Micros, SECOND};
+use crate::store::shared::board::{Board, Counter};
+
+/// The upper bounds of the store's latency histogram, before its last, endless one.
+pub const LATENCY_BOUNDS: [Micros; 11] =
+    [100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 500_000];
+const QUIET_FOR: Micros = 10 * SECOND;
+
+/// One gate's part of a board, with the counters of its store.
+pub struct Meters {
+    board: Arc<Board>,
+    prefix: String,
+    errors: Counter,
+    latencies: Vec<Counter>,
+    latency_sum: Counter,
+}
+
+impl Meters {
+    pub fn new(board: Arc<Board>, prefix: String) -> Meters {
+        let counter = |name: &str| board.counter(&format!("{prefix}{name}"));
+        let latencies = (0..=LATENCY_BOUNDS.len()).map(|nth| counter(&format!("latency {nth}")));
+        let latencies = latencies.collect();
+        let (errors, latency_sum) = (counter("errors"), counter("latency sum"));
+        Meters { board, prefix, errors, latencies, latency_sum }
+    }
+
+    pub fn counter(&self, name: &str) -> Counter {
+        self.board.counter(&format!("{}{name}", self.prefix))
+    }
+
+    pub fn read(&self) -> Vec<(String, u64)> {
+        self.board.read(&self.prefix)
+    }
+
+    pub fn note_error(&self) {
+        self.errors.fetch_add(1, Relaxed);
+    }
+
+    pub fn note_latency(&self, took: Micros) {
+        self.latencies[LATENCY_BOUNDS.partition_point(|bound| *bound < took)].fetch_add(1, Relaxed);
+        self.latency_sum.fetch_add(took as u64, Relaxed);
+    }
+}
+
+/// One limit's decisions.
+pub struct Tally {
+    label: String,
+    allowed: Counter,
+    /// Or shadowed.
+    refused: Counter,
+    quiet_until: Counter,
+}
+
+impl Tally {
+    pub fn new(meters: &Meters, label: &str, is_shadow: bool) -> Tally {
+        let counter = |kind: &str| meters.counter(&format!("{kind} {label}"));
+        Tally {
+            label: label.into(),
+            allowed: counter("allowed"),
+            refused: counter(if is_shadow { "shadowed" } else { "refused" }),
+            quiet_until: counter("quiet"),
+        }
+    }
+
+    #[inline]
+    pub fn allow(&self) {
+        self.allowed.fetch_add(1, Relaxed);
+    }
+
+    /// Returns the limit's label and its refusals so far, if it is time to log one.
+    pub fn refuse(&self) -> Option<(&str, u64)> {
+        let (count, now) = (self.refused.fetch_add(1, Relaxed) + 1, clock::uptime() as u64);
+        let next = |until| (now >= until).then_some(now + QUIET_FOR as u64);
+        self.quiet_until.fetch_update(Relaxed, Relaxed, next).ok().map(|_| (&*self.label, count))
+    }
+}
