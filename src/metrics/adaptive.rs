@@ -67,10 +67,10 @@ impl Controller {
         let (began, mark) = (self.began.load(Relaxed), now as u64 | 1);
         let age = if began == 0 { -1 } else { (mark as Micros).wrapping_sub(began as Micros) };
         let is_over = age >= ENOUGH.1 || (age >= ROUND && self.round[1].load(Relaxed) >= ENOUGH.0);
-        if (age < 0 || is_over)
-            && self.began.compare_exchange(began, mark, Relaxed, Relaxed).is_ok()
-            && is_over
-        {
+        let start_round = || self.began.compare_exchange(began, mark, Relaxed, Relaxed).is_ok();
+        if age < 0 {
+            start_round();
+        } else if is_over && start_round() {
             self.end_round(age);
         }
         WHOLE.saturating_sub(self.cut.load(Relaxed))
