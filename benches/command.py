@@ -9,8 +9,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from harness import Row, race
+from harness import Row, race, running
+from servers import HERE, ROUNDS, SECONDS, load
 
 LINES = 2_000_000
 REST = (
@@ -69,6 +71,38 @@ def replaying(folder: Path) -> Iterator[Row]:
         yield Row(f"`replay`, {lines:,} lines from up to {clients:,} clients", megabytes, "MB")
 
 
+async def empty(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]}
+    )
+    await send({"type": "http.response.body"})
+
+
+def serving(folder: Path) -> Iterator[Row]:
+    (folder / "limits.toml").write_text('limits.api.rate = "1000M/minute"')
+    plain = "uvicorn command:empty --port {port} --no-access-log --lifespan off"
+    commands = {
+        "ours": f"sluicegate serve {folder / 'limits.toml'} --port {{port}}",
+        "an empty app": plain,
+        "one with the options of `serve`": (
+            f"{plain} --no-proxy-headers --no-server-header --no-date-header --ws none"
+        ),
+    }
+    took = dict.fromkeys(commands, float("inf"))
+    for _ in range(ROUNDS):
+        for name, command in commands.items():
+            with running(command, cwd=HERE) as port:
+                per_second, admitted = load(port, "/api", SECONDS)
+                assert admitted > per_second, f"{name} did not answer 200"
+                took[name] = min(took[name], 1e9 / per_second)
+    ours = took.pop("ours")
+    for name, theirs in took.items():
+        yield Row(
+            f"`serve`, one worker, {theirs / ours:.0%}", ours, "ns a request", name, theirs, 0.8
+        )
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         yield from replaying(Path(folder))
+        yield from serving(Path(folder))

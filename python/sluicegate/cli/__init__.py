@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sluicegate import __version__
-from sluicegate.cli import replay
+from sluicegate.cli import live, replay, serve
 from sluicegate.cli.terminal import complain
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # What a shell reports for those signals.
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sluicegate", description="Choose, serve and change rate limits.")
     parser.add_argument("--version", action="version", version=f"sluicegate {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (replay,):
+    for module in (replay, serve, live):
         module.add_to(subparsers)
     try:
         arguments = parser.parse_args(argv)
