@@ -13,9 +13,11 @@ import flask
 from harness import Row, running
 from web import ADDRESSES, RATE, added, flask_app, wsgi_requests
 
+from sluicegate._native import shared_path_prefixes
 from sluicegate.flask import Gate
 
 OFFERED, SECONDS = 600, 20
+STORE = f"bench-{os.getpid()}"
 
 
 def operated_app(policy: Path) -> flask.Flask:
@@ -23,7 +25,7 @@ def operated_app(policy: Path) -> flask.Flask:
     policy.write_text(f'[limits.api]\nrate = "{RATE}"')
     app = flask.Flask(__name__)
     # A store of its own, so that its overrides cost the plain gate nothing.
-    gate = Gate(app, config=policy, store="shared://sluicegate-bench")
+    gate = Gate(app, config=policy, store=f"shared://{STORE}")
     app.get("/")(gate.limit("1/hour", name="api")(lambda: "ok"))
     for client in [*map(ip_address, ADDRESSES[::10]), *range(10_000)]:
         gate.override("api", client, "2000000/minute")
@@ -35,6 +37,7 @@ def overhead() -> Iterator[Row]:
         apps = {"bare": flask_app("bare"), "plain": flask_app("ours")}
         apps["operated"] = operated_app(Path(folder, "limits.toml"))
         took = added({name: wsgi_requests(app, name != "bare") for name, app in apps.items()})
+    os.unlink(shared_path_prefixes()[0] + STORE)
     work = "Added on Flask with a policy file and overrides"
     yield Row(work, took["operated"] * 1000, "ns", "a plain gate", took["plain"] * 1000, 0.91)
 

@@ -92,8 +92,10 @@ class _Bell:
         if _errands.running_loop() is self.home:
             self._wake()
         else:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
+            try:
                 self.home.call_soon_threadsafe(self._wake)
+            except RuntimeError:  # The loop has closed, and only this keeps its task alive.
+                self._rung = self.home.create_future()
 
     def _wake(self) -> None:
         if not self._rung.done():

@@ -1,6 +1,5 @@
 //! Applying operations to sharded tables, wherever their memory lies.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
@@ -8,7 +7,7 @@ use smallvec::SmallVec;
 use super::lock::persist;
 use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
-use super::{Action, Charge, Report, StoreError};
+use super::{Action, Charge, Report};
 use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
 use crate::clock::{Clock, Micros, NEVER};
 use crate::decision::Outcome;
@@ -44,6 +43,13 @@ pub trait Shards {
     #[inline(always)]
     fn has_overrides(&self) -> bool {
         self.override_flag().load(Relaxed) != 0
+    }
+
+    #[inline(always)]
+    fn count_evicted(&self, keys: u64) {
+        if keys > 0 {
+            self.notices().evicted(self.dropped().fetch_add(keys, Relaxed) + keys);
+        }
     }
 }
 
@@ -128,42 +134,9 @@ pub fn census(shards: &impl Shards, clock: &Clock) -> (u64, u64) {
             shards.try_lock(shard).ok().map(Some).or_else(|| tries.next().is_none().then_some(None))
         };
         shards.before_locking();
-        persist(locked)?.live_records(Visit::new(shards, clock).now)
+        persist(locked)?.live_records(now(shards, clock))
     });
     (live.sum(), shards.dropped().load(Relaxed))
-}
-
-/// Where a key's override lies: in its shard, but out of the way of a reset.
-fn override_place(key: Digest) -> Digest {
-    Digest(!key.0, key.1)
-}
-
-/// An override's state is its text, padded with zeros.
-pub fn try_read_override(shards: &impl Shards, key: Digest) -> Result<Option<Arc<str>>, Busy> {
-    let mut table = shards.try_lock(shard_of(shards, key))?;
-    let text = table.read(Id::of_no_rule(override_place(key))).map(bytemuck::cast_slice);
-    Ok(text.map(|text| String::from_utf8_lossy(text).trim_end_matches('\0').into()))
-}
-
-pub fn try_override<S: Shards>(
-    shards: &S,
-    clock: &Clock,
-    key: Digest,
-    text: &str,
-) -> Result<Result<bool, StoreError>, Busy> {
-    shards.before_locking();
-    let mut table = shards.try_lock(shard_of(shards, key))?;
-    if text.is_empty() {
-        table.forget(override_place(key));
-        return Ok(Ok(true));
-    }
-    shards.override_flag().store(1, Relaxed);
-    let mut state = vec![0; text.len().div_ceil(8).max(3)];
-    bytemuck::cast_slice_mut(&mut state)[..text.len()].copy_from_slice(text.as_bytes());
-    let visit = Visit::new(shards, clock);
-    let dropped = table.pin(Id::of_no_rule(override_place(key)), &state, visit.now);
-    let full = "the store has no room for another override; end some, or raise max_memory";
-    Ok(dropped.map(|keys| visit.count_evicted(keys)).map(|()| true).ok_or(StoreError(full.into())))
 }
 
 /// Several shards, locked together.
@@ -197,8 +170,13 @@ impl<'a, S: Shards> Tables<'a, S> {
 }
 
 #[inline(always)]
-fn shard_of(shards: &impl Shards, key: Digest) -> usize {
+pub fn shard_of(shards: &impl Shards, key: Digest) -> usize {
     key.1 as usize & (shards.count() - 1)
+}
+
+/// The time, for a caller that holds a shard.
+pub fn now(shards: &impl Shards, clock: &Clock) -> Micros {
+    Visit::new(shards, clock).now
 }
 
 /// One stay under the locks. The time is read there, so that no later caller has an earlier one.
@@ -289,13 +267,13 @@ impl<'a, S: Shards> Visit<'a, S> {
         (op, tokens): (Op, u64),
     ) -> Option<Outcome> {
         if table.is_due(self.now) {
-            self.count_evicted(table.sweep(0, self.now)?);
+            self.shards.count_evicted(table.sweep(0, self.now)?);
         }
         let Some(at) = table.find(id) else {
             let state = &mut [0; MAX_FRESH_WORDS][..algorithm::fresh_words(rule)];
             let step = algorithm::step(rule, state, time, op, tokens, true)?;
             if let Some(worth) = self.worth(rule, &step).filter(|_| step.outcome.reset_after > 0) {
-                self.count_evicted(table.put(id, state, worth, self.now)?);
+                self.shards.count_evicted(table.put(id, state, worth, self.now)?);
             }
             return Some(step.outcome);
         };
@@ -339,7 +317,7 @@ impl<'a, S: Shards> Visit<'a, S> {
     ) -> Option<()> {
         let state =
             table.update(at, |state| Some((algorithm::repack(rule, state, time)?, None)))?;
-        self.count_evicted(table.put(id, &state, worth, self.now)?);
+        self.shards.count_evicted(table.put(id, &state, worth, self.now)?);
         Some(())
     }
 
@@ -350,12 +328,5 @@ impl<'a, S: Shards> Visit<'a, S> {
             (keep_for, ..) => self.now + keep_for,
         };
         Some(Worth::new(expires, rule.share_used(step.outcome.remaining)))
-    }
-
-    #[inline(always)]
-    fn count_evicted(&self, keys: u64) {
-        if keys > 0 {
-            self.shards.notices().evicted(self.shards.dropped().fetch_add(keys, Relaxed) + keys);
-        }
     }
 }

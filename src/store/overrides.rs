@@ -11,7 +11,9 @@ use smallvec::SmallVec;
 
 use super::local::{self, Busy, Shards};
 use super::lock::Striped;
+use super::table::Id;
 use super::{Action, Charge, Report, Store, StoreError, leases};
+use crate::clock::Clock;
 use crate::key::Digest;
 use crate::rate;
 use crate::rule::{Kind, Rule};
@@ -129,12 +131,12 @@ impl Store {
         report: &mut impl Report,
     ) -> Result<Result<bool, StoreError>, Busy> {
         if let Action::Override(text) = action {
-            return local::try_override(shards, &self.clock, charges[0].key, text);
+            return try_override(shards, &self.clock, charges[0].key, text);
         }
         if !shards.has_overrides() {
             return local::try_apply(shards, &self.clock, action, charges, report).map(Ok);
         }
-        let texts = charges.iter().map(|charge| local::try_read_override(shards, charge.key));
+        let texts = charges.iter().map(|charge| try_read_override(shards, charge.key));
         let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
         let call = match self.overridden(action, charges, texts) {
             Ok(call) => call,
@@ -145,4 +147,36 @@ impl Store {
         report.note_overrides(call.overrides);
         Ok(Ok(fits))
     }
+}
+
+/// Where a key's override lies: in its shard, but out of the way of a reset.
+fn override_place(key: Digest) -> Digest {
+    Digest(!key.0, key.1)
+}
+
+/// An override's state is its text, padded with zeros.
+fn try_read_override(shards: &impl Shards, key: Digest) -> Result<Option<Arc<str>>, Busy> {
+    let mut table = shards.try_lock(local::shard_of(shards, key))?;
+    let text = table.read(Id::of_no_rule(override_place(key))).map(bytemuck::cast_slice);
+    Ok(text.map(|text| String::from_utf8_lossy(text).trim_end_matches('\0').into()))
+}
+
+fn try_override<S: Shards>(
+    shards: &S,
+    clock: &Clock,
+    key: Digest,
+    text: &str,
+) -> Result<Result<bool, StoreError>, Busy> {
+    shards.before_locking();
+    let mut table = shards.try_lock(local::shard_of(shards, key))?;
+    if text.is_empty() {
+        table.forget(override_place(key));
+        return Ok(Ok(true));
+    }
+    shards.override_flag().store(1, Relaxed);
+    let mut state = vec![0; text.len().div_ceil(8).max(3)];
+    bytemuck::cast_slice_mut(&mut state)[..text.len()].copy_from_slice(text.as_bytes());
+    let dropped = table.pin(Id::of_no_rule(override_place(key)), &state, local::now(shards, clock));
+    let full = "the store has no room for another override; end some, or raise max_memory";
+    Ok(dropped.map(|keys| shards.count_evicted(keys)).map(|()| true).ok_or(StoreError(full.into())))
 }

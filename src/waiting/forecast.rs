@@ -1,8 +1,42 @@
 //! How long a waiter at the back of a line must wait at the least, from one look at the store.
 
+use super::{Phase, Verdict, Wait};
+use crate::claim::{Ask, Claim};
 use crate::clock::{Micros, NEVER};
 use crate::decision::Outcome;
 use crate::rule::{Kind, Rule};
+use crate::store::{Action, Charge};
+
+impl Wait {
+    /// Refuses the claim if its turn, as the last of `queued` tokens, cannot come in time.
+    pub(super) fn forecast<E>(
+        &mut self,
+        claim: &mut Claim,
+        queued: u128,
+        ask: &mut impl Ask<E>,
+    ) -> Result<Option<Verdict>, E> {
+        let probed = probe(claim.charge().rules, queued);
+        let answer = ask(Action::Peek, &[Charge { tokens: probed, ..claim.charge() }])?;
+        claim.note_answer(&answer, &mut answer.iter());
+        let (left, is_late) = (self.left(claim), self.really_left(claim) <= 0);
+        let (rules, is_full) = (claim.rules().clone(), self.queue_is_full(claim));
+        for (rule, outcome) in rules.iter().zip(&mut claim.outcomes) {
+            outcome.retry_after = match rule.limit {
+                limit if limit < rule.cost(claim.tokens).max(1) => NEVER,
+                _ if rule.kind == Kind::Concurrent && is_late => outcome.reset_after,
+                _ => least_wait(rule, outcome, probed, queued),
+            };
+            outcome.fits = outcome.retry_after == 0;
+        }
+        let wait = claim.outcomes.iter().map(|outcome| outcome.retry_after).max().unwrap_or(0);
+        if wait == NEVER || (wait > 0 && (wait > left || is_late || is_full)) {
+            return Ok(Some(Verdict::Refused));
+        }
+        // With no time left and room for everyone ahead, going first harms nobody.
+        self.phase = if is_late { Phase::Taking } else { Phase::UNTIL_FIRST };
+        Ok(None)
+    }
+}
 
 /// The whole limits that `queued` tokens fill, and what is left over, which is at most one more.
 fn rounds(rule: &Rule, queued: u128) -> (u128, u64) {
@@ -12,7 +46,7 @@ fn rounds(rule: &Rule, queued: u128) -> (u128, u64) {
 }
 
 /// The cost to peek at: what is left over under the rule that will take longest.
-pub fn probe(rules: &[Rule], queued: u128) -> u64 {
+fn probe(rules: &[Rule], queued: u128) -> u64 {
     let windows = rules.iter().filter(|rule| !rule.kind.is_bucket());
     let slowest = windows
         .filter(|rule| rule.kind != Kind::Concurrent)
@@ -21,7 +55,7 @@ pub fn probe(rules: &[Rule], queued: u128) -> u64 {
 }
 
 /// The least wait for the last of `queued` tokens, given the outcome of a peek at `probed`.
-pub fn least_wait(rule: &Rule, peeked: &Outcome, probed: u64, queued: u128) -> Micros {
+fn least_wait(rule: &Rule, peeked: &Outcome, probed: u64, queued: u128) -> Micros {
     let (whole, rest) = rounds(rule, queued);
     let is_telling = rest >= probed && peeked.retry_after != NEVER;
     let first_round = if is_telling { peeked.retry_after } else { 0 };

@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import glob
-import hashlib
 import itertools
 import json
-import logging
 import os
 import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from sluicegate._gate import process
+from sluicegate._gate import process, running
+from sluicegate._gate.running import NOTICE, Notice, fingerprint
 from sluicegate._native import (
     Adaptive,
     Board,
     ManualClock,
     Monitor,
     Store,
-    StoreError,
-    remove_if_unused,
-    shared_path_prefixes,
 )
 
 if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
-
-# The digit is the format version, so that workers of two releases never meet in one file.
-_STORE_NAME = "running-app-1{}.{}.{}.{}"
-_ANY_STORE_NAME = "running-app-[0-9]*.[0-9]*.[0-9]*.[0-9]*"
-
-NOTICE = "limit "
-"""What a `Notice` starts with on a board."""
 
 _Parts = tuple[str | int, ...]
 
@@ -79,7 +65,7 @@ class Storage:
         if not self.ends_with_the_app:
             app = (*origin, "lasting", next(_apps_made[(*origin, "lasting")]))
             return Space(self, self._open(), self._prefix, app)
-        store = _running_app_store(process.master(), file, self._on_error)
+        store = running.store_of(process.master(), file, self._on_error)
         app = (*origin, next(_apps_made[origin]))
         return Space(self, store, app, app)
 
@@ -119,7 +105,7 @@ class Space:
     @cached_property
     def _board(self) -> Board:
         is_private = self._storage.url is None and not self._storage.ends_with_the_app
-        return Board() if is_private else _running_app_board(self._master)
+        return Board() if is_private else running.board_of(self._master)
 
     @cached_property
     def _monitor(self) -> Monitor:
@@ -135,75 +121,7 @@ class Space:
         return self._for_test
 
 
-class Notice(NamedTuple):
-    """What a running app says of one of its named limits."""
-
-    name: str
-    identity: _Key
-    store: str
-    """The fingerprint of its store, or empty for the app's own shared memory."""
-    rate: str | None
-    algorithm: str | None
-    is_global: bool | None
-    """Whether its key is `everyone`, if that is known."""
-
-
-def fingerprint(value: object) -> str:
-    """A store's URL may hold a password."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-def running_apps() -> Iterator[tuple[process.Process, str]]:
-    """The master of each of this user's apps on this machine, and its shared memory's URL."""
-    for prefix, path, master in _app_files():
-        if path == prefix + _STORE_NAME.format("", *master) and master.is_seen_running():
-            yield master, f"shared://{path.removeprefix(prefix)}"
-
-
 def _calling_file() -> str:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     outside = (f for f in frames if f.f_globals.get("__name__", "").split(".")[0] != "sluicegate")
     return next((frame.f_code.co_filename for frame in outside), "")
-
-
-@cache
-def _running_app_store(master: process.Process, file: str, on_error: _OnError) -> Store:
-    name = _STORE_NAME.format(file, *master)
-    _remove_stores_of_ended_apps(but=name)
-    try:
-        store = Store(store=f"shared://{name}", on_error=on_error)
-    except StoreError as error:
-        logging.getLogger("sluicegate").warning("each worker counts by itself: %s", error)
-        return Store(on_error=on_error)
-    atexit.register(_remove_own_store, master, name)
-    return store
-
-
-@cache
-def _running_app_board(master: process.Process) -> Board:
-    try:
-        return Board(_running_app_store(master, "", "local"))
-    except StoreError as error:
-        logging.getLogger("sluicegate").warning("each worker has metrics of its own: %s", error)
-        return Board()
-
-
-def _app_files() -> Iterator[tuple[str, str, process.Process]]:
-    for prefix in shared_path_prefixes():
-        for path in glob.glob(glob.escape(prefix) + _ANY_STORE_NAME):
-            if all(map(str.isdecimal, numbers := path.split(".")[-3:])):
-                yield prefix, path, process.Process(*map(int, numbers))
-
-
-def _remove_stores_of_ended_apps(but: str) -> None:
-    for prefix, path, master in _app_files():
-        # Another app may be removing it too, and a stranger's file is not ours to judge.
-        with contextlib.suppress(OSError):
-            if path != prefix + but and not master.is_seen_running():
-                remove_if_unused(path)
-
-
-def _remove_own_store(master: process.Process, name: str) -> None:
-    for prefix in shared_path_prefixes() if os.getpid() == master.pid else ():
-        with contextlib.suppress(OSError):
-            os.unlink(prefix + name)

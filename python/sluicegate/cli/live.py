@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sluicegate._gate.storage import NOTICE, Notice, fingerprint, running_apps
+from sluicegate._gate.running import NOTICE, Notice, fingerprint, running_apps
 from sluicegate._native import Board, Budget, HttpOptions, Monitor, Rate, Store
 
 

@@ -1,57 +1,26 @@
 //! The native half of a gate: what one request has been charged, and what to tell its client.
 
-use pyo3::exceptions::PyRuntimeError;
+mod charging;
+mod telling;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit, intern};
-use smallvec::{SmallVec, smallvec};
 
 use super::args::whole;
-use super::budget::{Budget, Rate};
+use super::budget::Budget;
 use super::decision::Decision;
 use super::errand::WouldWait;
 use super::request::Request;
 use super::reservation::{send_orders, settle};
-use super::response::Fields;
-use super::store::{PyStore, StoreError};
 use super::upkeep;
 use super::waiter::{self, Answer};
 use crate::claim::Claim;
 use crate::clock::Micros;
-use crate::http::{self, Layer, problem};
-use crate::rate;
-use crate::store::{Action, leases};
+use crate::http::problem;
 use crate::waiting::Wait;
 use crate::waiting::line::Bell;
-
-/// What a request asks of one limit, and what the limit's rules said.
-struct Spend {
-    budget: Py<Budget>,
-    rate: Py<Rate>,
-    claim: Claim,
-}
-
-impl Spend {
-    fn store(&self) -> &PyStore {
-        self.budget.get().store.get()
-    }
-
-    fn is_shadow(&self) -> bool {
-        self.budget.get().is_shadow
-    }
-
-    /// What the client is told of.
-    fn layers(&self) -> impl Iterator<Item = Layer<'_>> {
-        let (name, rules) = (self.budget.get().name.as_deref(), self.claim.rules());
-        let outcomes = if self.is_shadow() { &[][..] } else { &self.claim.outcomes };
-        rules.iter().zip(outcomes).map(move |(rule, outcome)| Layer {
-            name,
-            has_siblings: rules.len() > 1,
-            rule,
-            outcome,
-        })
-    }
-}
+use charging::Spend;
 
 /// One request's account with its limits.
 #[pyclass(subclass, module = "sluicegate._native")]
@@ -79,7 +48,7 @@ pub struct Ticket {
     headers: Option<Py<PyAny>>,
 }
 
-/// How far `charge` had got when it had to wait for the store or for a turn, so that it can carry on.
+/// How far `charge` had got when it had to wait for the store or for a turn.
 #[derive(Default)]
 enum Progress {
     #[default]
@@ -90,158 +59,8 @@ enum Progress {
 }
 
 impl Ticket {
-    fn add<'py>(&mut self, request: Request<'_, 'py>, terms: &Bound<'py, PyList>) -> PyResult<()> {
-        for term in terms {
-            let (budget, rate, key, cost): (
-                Py<Budget>,
-                Py<Rate>,
-                Bound<'py, PyAny>,
-                Bound<'py, PyAny>,
-            ) = term.extract()?;
-            let key = request.digest(budget.get().digest, &key, budget.get().options.get())?;
-            // A budget that a request meets twice, by name, is charged once, at the higher cost.
-            let twins = self
-                .spends
-                .iter()
-                .filter(|spend| spend.claim.key == key && spend.rate.get() == rate.get())
-                .filter(|spend| spend.is_shadow() <= budget.get().is_shadow);
-            let paid = twins.map(|spend| spend.claim.tokens).reduce(u64::saturating_add);
-            let cost = whole("cost", &cost)?;
-            if paid.is_none_or(|paid| paid < cost) {
-                let claim = budget.get().claim(rate.get(), key, cost - paid.unwrap_or(0));
-                self.spends.push(Spend { budget, rate, claim });
-            }
-        }
-        // A request that is refused must not count in a shadow.
-        self.spends[self.charged..].sort_by_key(Spend::is_shadow);
-        Ok(())
-    }
-
-    /// The end of the spends that can be charged next in one call, in which no key may repeat.
-    /// A shadow goes alone, since its refusal is nobody else's.
-    fn batch_end(&self) -> usize {
-        let repeats = |nth: &usize| {
-            let key = self.spends[*nth].claim.key;
-            self.spends[*nth].is_shadow()
-                || self.spends[self.charged..*nth].iter().any(|earlier| earlier.claim.key == key)
-        };
-        (self.charged + 1..self.spends.len()).find(repeats).unwrap_or(self.spends.len())
-    }
-
-    /// Charges the spends from `self.charged` on.
-    fn charge_pending(&mut self, py: Python<'_>) -> PyResult<Answer> {
-        while self.charged < self.spends.len() {
-            let (end, is_shadow) = (self.batch_end(), self.spends[self.charged].is_shadow());
-            let fits = match self.charge_batch(py, end) {
-                Ok(Answer::Final(fits)) => fits,
-                Err(error) if is_shadow && error.is_instance_of::<StoreError>(py) => false,
-                unfinished => return unfinished,
-            };
-            for Spend { budget, claim, .. } in &self.spends[self.charged..end] {
-                let budget = budget.get();
-                if fits {
-                    budget.tally.allow();
-                    self.is_open |= claim.is_due(true) || budget.count_if.is_some();
-                } else if claim.outcomes.iter().any(|outcome| !outcome.fits) {
-                    budget.note_refusal(py, claim)?;
-                }
-            }
-            match (fits, is_shadow) {
-                (true, _) => self.charged = end,
-                (false, true) => drop(self.spends.remove(self.charged)),
-                (false, false) => {
-                    self.spends.truncate(end);
-                    return Ok(Answer::Final(false));
-                }
-            }
-        }
-        self.start_timing();
-        Ok(Answer::Final(true))
-    }
-
-    fn charge_batch(&mut self, py: Python<'_>, end: usize) -> PyResult<Answer> {
-        let Some((first, rest)) = self.spends[self.charged..end].split_first_mut() else {
-            return Ok(Answer::Final(true));
-        };
-        let may_hold = |spend: &Spend| {
-            rate::has_slots(&spend.rate.get().0) || spend.budget.get().is_refundable()
-        };
-        let holds = may_hold(first) || rest.iter().any(may_hold);
-        let (store, is_shadow) = (first.budget.get().store.get(), first.budget.get().is_shadow);
-        let mut claims: SmallVec<[&mut Claim; 4]> = smallvec![&mut first.claim];
-        claims.extend(rest.iter_mut().map(|spend| &mut spend.claim));
-        if is_shadow || !claims.iter().any(|claim| claim.patience.is_some() || claim.leaks()) {
-            let action = if holds { Action::Hold(leases::holder()) } else { Action::Take };
-            return Claim::take(&mut claims, &store.store, action, store.asking(py))
-                .map(Answer::Final);
-        }
-        let wait = self.wait.get_or_insert_with(|| {
-            let mut wait = Box::new(store.start_waiting(holds));
-            wait.set_bell(self.bell.clone());
-            wait
-        });
-        let answer = waiter::advance(py, store, wait, &mut claims)?;
-        if let Answer::Final(_) = answer {
-            self.wait = None;
-        }
-        Ok(answer)
-    }
-
-    /// For an adaptive gate, which times the app from the last of the limits to the response.
-    fn start_timing(&mut self) {
-        let mut budgets =
-            self.spends.iter().enumerate().map(|(nth, spend)| (nth, spend.budget.get()));
-        if let Some((nth, budget)) = budgets.find(|(_, budget)| budget.controller.is_some()) {
-            if self.timed.replace((nth, budget.store.get().stopwatch())).is_none() {
-                budget.controller.iter().for_each(|controller| controller.note_admission());
-            }
-            self.is_open = true;
-        }
-    }
-
-    /// Leaves the line that the request is in. What it was charged there counts as charged.
-    fn stop_waiting(&mut self) {
-        if let Some(wait) = self.wait.take() {
-            let end = self.batch_end();
-            let batch = self.spends[self.charged..end].iter_mut().map(|spend| &mut spend.claim);
-            if wait.abandon(&mut batch.collect::<Vec<_>>()) {
-                self.charged = end;
-            }
-        }
-    }
-
     fn outlet<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         this.try_borrow()?.outlet.as_ref().into_pyobject(this.py()).map_err(Into::into)
-    }
-
-    fn layers(&self) -> SmallVec<[Layer<'_>; 4]> {
-        self.spends.iter().flat_map(Spend::layers).collect()
-    }
-
-    /// The limit that speaks for the request. Its gate's header styles and clock are used.
-    fn decisive(&self) -> Option<&Spend> {
-        let tightest = |spend: &&Spend| spend.layers().map(|layer| layer.slack()).min();
-        self.spends.iter().filter(|spend| spend.layers().next().is_some()).min_by_key(tightest)
-    }
-
-    fn refusal(&self) -> PyResult<(&Spend, Layer<'_>)> {
-        let refusal = self.decisive().zip(http::decisive(&self.layers()));
-        refusal.ok_or_else(|| PyRuntimeError::new_err("no limit has seen this request"))
-    }
-
-    /// `headers` with this request's fields, if it met any limit.
-    fn with_fields<'py>(
-        &self,
-        py: Python<'py>,
-        headers: Option<&Bound<'py, PyAny>>,
-    ) -> PyResult<Option<Bound<'py, PyList>>> {
-        let Some(spend) = self.decisive() else { return Ok(None) };
-        let mut fields = Fields::new(py, self.asgi);
-        let styles = spend.budget.get().options.get().styles;
-        styles.render(&self.layers(), spend.store().store.clock.wall(), |field, value| {
-            fields.push(field, value)
-        });
-        fields.added_to(headers).map(Some)
     }
 }
 
