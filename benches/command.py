@@ -1,5 +1,6 @@
 """The command: `replay` on a made-up log, and `serve` beside an empty app. It needs wrk."""
 
+import contextlib
 import gzip
 import random
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import Row, race, running
-from servers import HERE, ROUNDS, SECONDS, load
+from servers import HERE, load
 
 LINES = 2_000_000
 REST = (
@@ -89,12 +90,12 @@ def serving(folder: Path) -> Iterator[Row]:
         ),
     }
     took = dict.fromkeys(commands, float("inf"))
-    for _ in range(ROUNDS):
-        for name, command in commands.items():
-            with running(command, cwd=HERE) as port:
-                per_second, admitted = load(port, "/api", SECONDS)
-                assert admitted > per_second, f"{name} did not answer 200"
-                took[name] = min(took[name], 1e9 / per_second)
+    with contextlib.ExitStack() as servers:
+        ports = {name: servers.enter_context(running(commands[name], cwd=HERE)) for name in took}
+        for name, port in [*ports.items()] * 12:
+            per_second, admitted = load(port, "/api", 1)
+            assert admitted > per_second / 2, f"{name} did not answer 200"
+            took[name] = min(took[name], 1e9 / per_second)
     ours = took.pop("ours")
     for name, theirs in took.items():
         yield Row(

@@ -161,9 +161,10 @@ def test_the_command_reaches_a_limit_that_no_request_has_met(start):
     assert statuses(2, service, "/api", via("192.0.2.1")) == [200, 429]
 
 
-def test_a_store_outlasts_the_service(start, shared_url):
+@pytest.mark.parametrize("store", ["shared", "redis"], indirect=True)
+def test_a_store_outlasts_the_service(start, store):
     for expected in [[200, 200], [200, 429]]:
-        service = start(f"--store {shared_url}")
+        service = start(f"--store {store}")
         assert statuses(2, service, "/api") == expected
         service.kill()
 

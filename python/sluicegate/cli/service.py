@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from sluicegate import asgi
 from sluicegate._gate.asgi import AsgiVisit, Message, Receive, Scope, Send
-from sluicegate._gate.plan import NO_PLAN, Plan, Route
+from sluicegate._gate.plan import Plan, Route
 from sluicegate._native import Rate
 from sluicegate._policy import PolicyFile
 
@@ -32,19 +32,33 @@ class Service(asgi.Gate):
         self._refuse_with = refuse_with
         self._groups: dict[str, _Group] = {}
         self._declared: object = None
-        super().__init__(self._answer, **options)
+        super().__init__(self._other_paths, **options)
         self._declare_limits()
 
-    def _plan(self, path: str, method: str) -> Plan:
-        return self._planner.plans.get((path, _METHOD)) or self._plan_by_names(path[1:])
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """With no app to run behind the limits, it skips what a gate keeps ready for one."""
+        visit, path = AsgiVisit(True, send), scope["path"]  # A new visit takes up any edit.
+        plan = self._planner.plans.get((path, _METHOD)) or self._plan_by_names(path[1:])
+        if plan is None:
+            return await self.app(scope, receive, send)
+        try:
+            if await visit.admit(scope, plan.early[0].fixed):
+                await visit.send(_ADMITTED)
+                await send(_NO_BODY)
+            else:
+                visit.scope, visit.receive = scope, receive
+                await self._refuse(visit, visit.send)
+        finally:
+            if visit.is_open:
+                await visit.close_async()
 
-    def _plan_by_names(self, text: str) -> Plan:
+    def _plan_by_names(self, text: str) -> Plan | None:
         known, names = self._declare_limits(), [text]
         if text not in known:
             text = text.partition("/")[0]  # Envoy adds the client's own path.
             names = [*dict.fromkeys(text.split("+"))]
         if not all(name in known for name in names):
-            return NO_PLAN
+            return None
         if plan := self._planner.plans.get((f"/{text}", _METHOD)):
             return plan
         if len(self._planner.plans) >= _MAX_PLANS:
@@ -62,12 +76,8 @@ class Service(asgi.Gate):
                 self._mark(self.limit(None, name=name), self._groups[name])
         return limits
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Behind the gate, so a request that met any limit here has passed it."""
-        if scope["sluicegate"].plan.early:
-            await send(_ADMITTED)
-            await send(_NO_BODY)
-        elif scope["path"] == HEALTH_PATH:
+    async def _other_paths(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == HEALTH_PATH:
             await _send_text(send, 200, "ok\n")
         elif scope["path"] == METRICS_PATH:
             await _send_text(send, 200, self.metrics(), b"text/plain; version=0.0.4")
@@ -81,6 +91,7 @@ class Service(asgi.Gate):
         await super()._refuse(visit, with_status)
 
     def _check_lasting(self, rate: Rate) -> Rate:
+        """The gate passes each rate of the policy file through here."""
         if "concurrent" in str(rate).lower():
             raise ValueError(f'cannot serve "{rate}": a gateway does not say when a request ends')
         try:
