@@ -51,23 +51,31 @@ def no_key() -> Iterator[Row]:
     pure = token_bucket.Limiter(PLENTY, PLENTY, token_bucket.MemoryStorage()).consume
     took = race({"ours": ours, PEER: each(peer(), keys(1)), "token-bucket": each(pure, keys(1))})
     work = "`TokenBucket.consume()`"
-    yield Row(work, took["ours"], "ns", PEER, took[PEER], 2)
+    yield Row(work, took["ours"], "ns", PEER, took[PEER], 2, "One token bucket")
     yield Row(work, took["ours"], "ns", "token-bucket", took["token-bucket"])
 
 
-def keyed(label: str, sample: list[str], limit: int = PLENTY) -> Iterator[Row]:
+def keyed(label: str, sample: list[str], limit: int = PLENTY, **options: Any) -> Iterator[Row]:
     rate = f"{limit}/minute"
-    batch = Limiter(rate).consume_many
+    batch = Limiter(rate, **options).consume_many
     batches = [sample[at : at + 1000] for at in range(0, len(sample), 1000)]
     took = race(
         {
-            "released": each(Limiter(rate).allow, sample),
-            "kept": each(Limiter(rate, release_gil=False).allow, sample),
+            "released": each(Limiter(rate, **options).allow, sample),
+            "kept": each(Limiter(rate, release_gil=False, **options).allow, sample),
             "batch": lambda: sum(len(batch(keys)) for keys in batches),
             PEER: each(peer(limit), sample),
         }
     )
-    yield Row(f"`allow(key)`, {label}", took["released"], "ns", PEER, took[PEER], 1.7)
+    yield Row(
+        f"`allow(key)`, {label}",
+        took["released"],
+        "ns",
+        PEER,
+        took[PEER],
+        1.7,
+        "One of 1,000 keys" * (label == "1,000 keys"),
+    )
     yield Row("... with `release_gil=False`", took["kept"], "ns", PEER, took[PEER], 2.7)
     yield Row("... through `consume_many`", took["batch"], "ns", PEER, took[PEER], 4)
 
@@ -98,7 +106,15 @@ def beside_pure_python() -> Iterator[Row]:
             "throttled-py": each(throttle.limit, sample),
         }
     )
-    yield Row("`allow(key)`, 1,000 keys", took["allow"], "ns", "limits", took["limits"], 25)
+    yield Row(
+        "`allow(key)`, 1,000 keys",
+        took["allow"],
+        "ns",
+        "limits",
+        took["limits"],
+        25,
+        "A key's sliding log",
+    )
     yield Row("`await aio.allow(key)`", took["aio"], "ns", "limits", took["limits"])
     yield Row("`decide(1, key)`", took["decide"], "ns", "throttled-py", took["throttled-py"])
 
@@ -128,5 +144,7 @@ def rows() -> Iterator[Row]:
     yield from keyed("1,000 keys, all refused", keys(1000), limit=10)
     yield from keyed("1,000 keys of 64 characters", keys(1000, length=64))
     yield from keyed("200,000 keys", keys(200_000, 400_000))
+    label = "200,000 keys, a fixed window like the peer's"
+    yield from keyed(label, keys(200_000, 400_000), algorithm="fixed-window")
     yield from beside_pure_python()
     yield from threaded()

@@ -24,16 +24,21 @@ class Row:
     theirs: float | None = None
     target: float | None = None
     """The least ratio to the peer or, with no peer, the most that ours may be."""
+    headline: str = ""
+    """Its label in the README's chart, if it is there."""
+
+    def shown(self, figure: float) -> str:
+        return f"{figure:,.{0 if figure >= 20 else 1}f} {self.unit}"
 
     def cells(self) -> list[str]:
-        ours = f"{self.ours:,.{0 if self.ours >= 20 else 1}f} {self.unit}"
+        ours = self.shown(self.ours)
         if self.theirs is None:
             met = self.target is None or self.ours <= self.target
             peer, ratio, target = "", "", f"{self.target:g} {self.unit}" if self.target else ""
         else:
             times = self.theirs / self.ours
             met = self.target is None or times >= self.target
-            peer = f"{self.peer}: {self.theirs:,.0f} {self.unit}"
+            peer = f"{self.peer}: {self.shown(self.theirs)}"
             ratio, target = f"{times:,.1f}x", f"{self.target:g}x" if self.target else ""
         return [self.work, ours, peer, ratio, target + ("" if met else " (missed)")]
 

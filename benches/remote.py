@@ -51,7 +51,15 @@ def one_at_a_time(url: str) -> Iterator[Row]:
     took = {name: nanos / 1000 for name, nanos in took.items()}
     yield Row("`allow(key)` on Redis", took["allow"], "µs", "limits", took["hit"], 2)
     yield Row("... through a redis-py client", took["client"], "µs", "limits", took["hit"])
-    yield Row("`decide(1, key)` on Redis", took["decide"], "µs", "limits", took["stats"], 4)
+    yield Row(
+        "`decide(1, key)` on Redis",
+        took["decide"],
+        "µs",
+        "limits",
+        took["stats"],
+        4,
+        "Redis, with the headers' figures",
+    )
     yield Row(
         "`decide(1, key)` on Redis", took["decide"], "µs", "throttled-py", took["throttled-py"]
     )

@@ -1,19 +1,30 @@
 """Runs sluicegate beside its peers, and prints the figures in docs/performance.md.
 
-Name some parts to run only those. "servers" needs wrk, and runs only when it is named.
+Name some parts to run only those. With none, it runs QUICK and redraws the README's chart.
 """
 
 import importlib
 import sys
 
+import chart
 from harness import print_header, print_row
 
-PARTS = ["decisions", "shared", "remote", "web", "plans", "memory", "compat"]
+QUICK = ["web", "plans", "decisions", "shared", "remote", "waiting", "threads", "compat"]
+LONG = ["scale", "operations", "clients", "command", "databases", "interfaces", "servers"]
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["servers"]:
-        sys.exit(importlib.import_module("servers").main())
-    print_header(["Work", "sluicegate", "Peer", "Ratio", "Target"])
-    for part in sys.argv[1:] or PARTS:
-        for row in importlib.import_module(part).rows():
-            print_row(row.cells())
+    if unknown := set(sys.argv[1:]) - {*QUICK, *LONG}:
+        sys.exit(f"unknown part {unknown.pop()!r}; use any of {', '.join(QUICK + LONG)}")
+    rows = []
+    for name in sys.argv[1:] or QUICK:
+        part = importlib.import_module(name)
+        print(f"\n{name}\n")
+        if hasattr(part, "rows"):
+            print_header(["Work", "sluicegate", "Peer", "Ratio", "Target"])
+            for row in part.rows():
+                rows.append(row)
+                print_row(row.cells())
+        else:
+            part.main()  # It has a table of its own.
+    if not sys.argv[1:]:
+        chart.draw(rows)

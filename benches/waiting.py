@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 import aiolimiter
 import pyrate_limiter
@@ -47,8 +48,12 @@ def uncontended() -> Iterator[Row]:
 
     took = race({name: calls(name) for name in ["ours", *PEERS]})
     for peer in PEERS:
-        target = 2 if peer == "aiolimiter" else None
-        yield Row("`await aio.acquire()`, no wait", took["ours"], "ns", peer, took[peer], target)
+        row = Row("`await aio.acquire()`, no wait", took["ours"], "ns", peer, took[peer])
+        yield (
+            replace(row, target=2, headline="await acquire(), with no wait")
+            if peer == PEERS[0]
+            else row
+        )
 
 
 def crowd_cpu(name: str, tasks: int) -> float:

@@ -100,4 +100,6 @@ def rows() -> Iterator[Row]:
     ]:
         took = added({name: drive(make(name), name != "bare") for name in ("bare", "ours", "peer")})
         work = f"Added to a {took['bare']:.0f} µs {framework} request"
-        yield Row(work, took["ours"], "µs", peer, took["peer"], target)
+        yield Row(
+            work, took["ours"], "µs", peer, took["peer"], target, f"Added to a {framework} request"
+        )
