@@ -3,12 +3,13 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python(*arguments, cwd):
@@ -52,5 +53,21 @@ def test_the_examples_in_the_manual_run(page, tmp_path, shared_url, lasting):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_in_the_manual_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(file, heading):
+        target = page.parent / (file or page.name)
+        if not (heading and target.exists()):
+            return target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        return heading in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles]
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8"))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
+    modules = ["", ".keys", ".httpx", ".requests", ".prometheus", ".stores"]
+    names = [name for it in modules for name in import_module(f"sluicegate{it}").__all__]
+    members = dir(import_module("sluicegate").Limiter) + dir(import_module("sluicegate.asgi").Gate)
+    names += [name for name in members if not name.startswith("_")]
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
