@@ -19,7 +19,9 @@ def python(*arguments, cwd):
 
 
 def test_the_stubs_match_the_module(tmp_path):
-    assert "Success" in python("-m", "mypy.stubtest", "sluicegate._native", cwd=tmp_path)
+    modules = ["_native", "_policy_parser", "_client._native", "cli._native"]
+    names = [f"sluicegate.{module}" for module in modules]
+    assert "Success" in python("-m", "mypy.stubtest", *names, cwd=tmp_path)
 
 
 def test_the_import_loads_nothing_else(tmp_path):

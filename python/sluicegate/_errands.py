@@ -125,6 +125,16 @@ async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
     return await anyio.to_thread.run_sync(function, *args)
 
 
+def without_waiting(work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine that has no need to suspend, so that sync code can share its logic."""
+    try:
+        work.send(None)
+    except StopIteration as finished:
+        return cast(Result, finished.value)
+    work.close()
+    raise TypeError("in sync code, a limit's callable that awaits must be `async def`")
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     """In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
     try:

@@ -15,8 +15,9 @@ from django.http import HttpResponse
 from django.urls import URLResolver
 from django.views import View
 
+from sluicegate._errands import without_waiting
 from sluicegate._gate import marks
-from sluicegate._gate.limit import PREFLIGHT, Limit, is_preflight, result_of, without_waiting
+from sluicegate._gate.limit import PREFLIGHT, Limit, is_preflight, result_of
 from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Route, Stage
 from sluicegate._gate.views import ViewGate
 from sluicegate._gate.visit import AsyncVisit

@@ -10,8 +10,9 @@ import flask
 from flask import Blueprint, Flask, Request
 from werkzeug.exceptions import TooManyRequests
 
+from sluicegate._errands import without_waiting
 from sluicegate._gate import marks
-from sluicegate._gate.limit import PREFLIGHT, is_preflight, without_waiting
+from sluicegate._gate.limit import PREFLIGHT, is_preflight
 from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage
 from sluicegate._gate.process import is_called_from
 from sluicegate._gate.views import RaisingGate

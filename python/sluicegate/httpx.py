@@ -9,7 +9,7 @@ from sluicegate._client._native import Policy
 from sluicegate._client.exchange import DEADLINE, TRIES, Deadline, Exchange, policy_for
 from sluicegate._client.libraries import LIBRARIES, library_of, of_each
 from sluicegate._client.waiting import Awaiting, Turn
-from sluicegate._gate.limit import without_waiting
+from sluicegate._errands import without_waiting
 from sluicegate._native import Limiter
 
 __all__ = ["AsyncTransport", "Transport"]

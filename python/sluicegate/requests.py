@@ -13,7 +13,7 @@ from requests.utils import rewind_body
 from sluicegate._client._native import Policy
 from sluicegate._client.exchange import DEADLINE, TRIES, Deadline, Exchange, policy_for
 from sluicegate._client.waiting import Turn
-from sluicegate._gate.limit import without_waiting
+from sluicegate._errands import without_waiting
 from sluicegate._native import Limiter
 
 __all__ = ["Adapter"]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from sluicegate._gate.limit import PREFLIGHT, is_preflight, without_waiting
+from sluicegate._errands import without_waiting
+from sluicegate._gate.limit import PREFLIGHT, is_preflight
 from sluicegate._gate.paths import PathGate
 from sluicegate._gate.visit import Visit
 from sluicegate._gate.wsgi import closing

@@ -10,6 +10,7 @@ use super::args::{self, whole};
 use super::decision::Decision;
 use super::key;
 use super::monitor::Monitor;
+use super::rate::Rate;
 use super::request::HttpOptions;
 use super::store::PyStore;
 use crate::claim::Claim;
@@ -17,55 +18,7 @@ use crate::clock::Micros;
 use crate::key::Digest;
 use crate::metrics::Tally;
 use crate::metrics::adaptive::{Controller, WHOLE};
-use crate::rate;
-use crate::rule::{Kind, Rule};
 use crate::store::Action;
-use crate::store::lock::Striped;
-
-/// A parsed rate. Two are equal when they decide alike.
-#[pyclass(frozen, eq, module = "sluicegate._native")]
-pub struct Rate(pub Arc<[Rule]>, Striped<Option<Scaled>>);
-
-/// The last scale and cost that an adaptive gate asked for, and the rules for them.
-type Scaled = ((u64, u64), Arc<[Rule]>);
-
-impl Rate {
-    fn scaled(&self, scale: u64, tokens: u64) -> Arc<[Rule]> {
-        self.1.with(|last| match last {
-            Some((asked, rules)) if *asked == (scale, tokens) => rules.clone(),
-            _ => {
-                let share = scale as f64 / WHOLE as f64;
-                let rules = self.0.iter().map(|rule| rule.scaled(share, tokens)).collect();
-                last.insert(((scale, tokens), rules)).1.clone()
-            }
-        })
-    }
-}
-
-impl PartialEq for Rate {
-    fn eq(&self, other: &Rate) -> bool {
-        self.0.len() == other.0.len() && self.0.iter().all(|rule| other.0.contains(rule))
-    }
-}
-
-#[pymethods]
-impl Rate {
-    #[new]
-    #[pyo3(signature = (rate, algorithm=None))]
-    fn new(rate: &Bound<'_, PyAny>, algorithm: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        Ok(Rate(args::rules(rate, algorithm)?.into(), Striped::default()))
-    }
-
-    fn __str__(&self) -> String {
-        rate::text(&self.0)
-    }
-
-    /// Whether it has a monthly or yearly quota.
-    #[getter]
-    fn outlasts_deploys(&self) -> bool {
-        self.0.iter().any(|rule| rule.kind == Kind::CalendarMonths)
-    }
-}
 
 /// Raises what `Ticket.charge` would, for a cost that is known in advance.
 #[pyfunction]

@@ -13,6 +13,7 @@ mod errand;
 mod key;
 mod limiter;
 mod monitor;
+mod rate;
 mod remote;
 mod request;
 mod reservation;
@@ -32,12 +33,13 @@ mod _native {
             FixedWindow, LeakyBucket, RedisTokenBucket, SlidingWindowCounter, SlidingWindowLog,
             TokenBucket,
         },
-        budget::{Budget, Rate, check_cost, read_max_wait},
+        budget::{Budget, check_cost, read_max_wait},
         clock::ManualClock,
         decision::Decision,
         errand::{Errand, run_errands},
         limiter::Limiter,
         monitor::{Adaptive, Monitor, PyBoard},
+        rate::Rate,
         request::{HttpOptions, KeySource},
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},

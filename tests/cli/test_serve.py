@@ -262,8 +262,9 @@ def test_a_shipped_configuration(name, serve, start, app, tmp_path):
     wait_for(lambda: ask(gateway, "/", source="127.0.0.2").status == 200)
 
     key = {"X-API-Key": "a"}
-    first = ask(gateway, "/", key | {"RateLimit-Remaining": "7"}, "POST", b"x" * 5000)
-    assert (first.status, first.text, first.headers["Retry-After"]) == (200, "x" * 5000, None)
+    # Small enough for Caddy to buffer: Go can cut off a reply that starts before its upload ends.
+    first = ask(gateway, "/", key | {"RateLimit-Remaining": "7"}, "POST", b"x" * 1000)
+    assert (first.status, first.text, first.headers["Retry-After"]) == (200, "x" * 1000, None)
     told = app.seen[-1] if name == "traefik" else first.headers
     assert told.get_all("RateLimit-Remaining") == ["99"]
     assert ask(gateway, "/forbidden", key).status == 403

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sluicegate import keys
 from sluicegate._native import Budget, KeySource, Limiter, Rate, check_cost, read_max_wait
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from sluicegate._gate.base import BaseGate
 
 Target = TypeVar("Target")
-Result = TypeVar("Result")
 OfRequest = Callable[[Any], Any]
 Term = tuple[Budget, Rate, object, object]
 
@@ -149,16 +148,6 @@ def is_preflight(header: Callable[[str], str | None]) -> bool:
 async def result_of(function: Callable[..., Any], *args: object) -> Any:
     result = function(*args)
     return await result if hasattr(result, "__await__") else result
-
-
-def without_waiting(work: Coroutine[Any, Any, Result]) -> Result:
-    """Runs a coroutine that has no need to suspend, so that sync code can share its logic."""
-    try:
-        work.send(None)
-    except StopIteration as finished:
-        return cast(Result, finished.value)
-    work.close()
-    raise TypeError("in sync code, a limit's callable that awaits must be `async def`")
 
 
 def is_async(function: object) -> bool:

@@ -92,7 +92,7 @@ class Service(asgi.Gate):
 
     def _check_lasting(self, rate: Rate) -> Rate:
         """The gate passes each rate of the policy file through here."""
-        if "concurrent" in str(rate).lower():
+        if rate.has_slots:
             raise ValueError(f'cannot serve "{rate}": a gateway does not say when a request ends')
         try:
             return super()._check_lasting(rate)

@@ -10,11 +10,11 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::margin::{RoundTrips, is_our_own, with_margin};
 use super::pause::Pause;
 use crate::algorithm::Op;
-use crate::clock::{self, Clock, Micros, NEVER, SECOND};
+use crate::clock::{Micros, NEVER, SECOND};
 use crate::decision::Outcome;
 use crate::http::advice::{Advice, Quota};
 use crate::key::Digest;
-use crate::python::args::{seconds, whole, wrong_value};
+use crate::python::args::{patience, whole, wrong_value};
 use crate::python::clock::to_seconds;
 use crate::python::limiter::Limiter;
 use crate::python::store::PyStore;
@@ -46,10 +46,7 @@ pub struct Policy {
 impl Policy {
     fn now(&self, py: Python<'_>) -> PyResult<Micros> {
         self.store.read_clock(py)?;
-        Ok(match &self.store.store.clock {
-            Clock::Steady => clock::uptime(),
-            Clock::Given(time) => time.now(),
-        })
+        Ok(self.store.stopwatch())
     }
 }
 
@@ -66,10 +63,7 @@ impl Policy {
             0 => return Err(wrong_value("tries", "at least 1", tries)),
             tries => tries,
         };
-        let deadline = deadline.map_or(Ok(NEVER), |value| match seconds("deadline", value)? {
-            ..0.0 => Err(wrong_value("deadline", "0 or more, or None", value)),
-            seconds => Ok((seconds * SECOND as f64) as Micros),
-        })?;
+        let deadline = deadline.map_or(Ok(NEVER), |value| patience("deadline", value))?;
         let mut limiter =
             Limiter::with_rules(py, given.rules.iter().map(with_margin).collect(), None)?;
         (limiter.store, limiter.digest) = (given.store.clone_ref(py), given.digest);

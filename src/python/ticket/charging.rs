@@ -7,11 +7,11 @@ use smallvec::{SmallVec, smallvec};
 use super::Ticket;
 use crate::claim::Claim;
 use crate::python::args::whole;
-use crate::python::budget::{Budget, Rate};
+use crate::python::budget::Budget;
+use crate::python::rate::Rate;
 use crate::python::request::Request;
 use crate::python::store::{PyStore, StoreError};
 use crate::python::waiter::{self, Answer};
-use crate::rate;
 use crate::store::{Action, leases};
 
 /// What a request asks of one limit, and what the limit's rules said.
@@ -109,9 +109,8 @@ impl Ticket {
         let Some((first, rest)) = self.spends[self.charged..end].split_first_mut() else {
             return Ok(Answer::Final(true));
         };
-        let may_hold = |spend: &Spend| {
-            rate::has_slots(&spend.rate.get().0) || spend.budget.get().is_refundable()
-        };
+        let may_hold =
+            |spend: &Spend| spend.rate.get().has_slots() || spend.budget.get().is_refundable();
         let holds = may_hold(first) || rest.iter().any(may_hold);
         let (store, is_shadow) = (first.budget.get().store.get(), first.budget.get().is_shadow);
         let mut claims: SmallVec<[&mut Claim; 4]> = smallvec![&mut first.claim];
