@@ -2,13 +2,18 @@
 
     python make_samples.py shared-N.zip
     python make_samples.py redis-N.json redis://an-empty-server
+    python make_samples.py database-N.json
 
 Each released format has its sample here, and every later release must open it whole.
 """
 
+import contextlib
 import json
 import os
+import sqlite3
 import sys
+import tempfile
+import time
 import uuid
 import zipfile
 from pathlib import Path
@@ -59,5 +64,18 @@ def write_redis(sample, url):
     Path(sample).write_text(json.dumps(hashes, indent=1) + "\n")
 
 
+def write_database(sample):
+    """Every database holds the same values. Their usage expires by this machine's clock, so the
+    sample's time of writing is kept, for a test to go back to."""
+    with tempfile.TemporaryDirectory() as folder:
+        fill(url := f"sqlite:///{folder}/store")
+        Limiter("1/day", store=url, name="x").override("bob", "4/day")
+        with contextlib.closing(sqlite3.connect(f"{folder}/store")) as file:
+            rows = file.execute("SELECT id, hex(value) FROM sluicegate WHERE length(value)")
+            content = {"written": int(time.time()), "values": dict(rows)}
+    Path(sample).write_text(json.dumps(content, indent=1) + "\n")
+
+
 if __name__ == "__main__":
-    (write_redis if sys.argv[1].startswith("redis") else write_shared)(*sys.argv[1:])
+    writers = {"shared": write_shared, "redis": write_redis, "database": write_database}
+    writers[sys.argv[1].partition("-")[0]](*sys.argv[1:])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import os
+import re
 import shutil
 import signal
 import socket
@@ -82,9 +83,16 @@ class DatabaseServer:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
+    def stop(self):
+        """Returns whether every thread has stopped, which takes a moment."""
+        self.signal(signal.SIGSTOP)
+        with contextlib.suppress(OSError):
+            threads = [it for pid in self.processes() for it in Path(f"/proc/{pid}/task").iterdir()]
+            return all(re.search(r"State:\t[TZ]", (it / "status").read_text()) for it in threads)
+
     @contextlib.contextmanager
     def frozen(self):
-        self.signal(signal.SIGSTOP)
+        wait_for(self.stop)
         try:
             yield
         finally:
@@ -92,7 +100,7 @@ class DatabaseServer:
 
     def kill(self):
         if self.server is not None and self.server.process.returncode is None:
-            self.signal(signal.SIGSTOP)  # So that none can start another meanwhile.
+            wait_for(self.stop)  # So that none can start another meanwhile.
             self.signal(signal.SIGKILL)
             self.server.kill()
 
@@ -102,6 +110,10 @@ class DatabaseServer:
 
     def count_rows(self, space):
         return self.sql(f"SELECT count(*) FROM {space}")[0][0]
+
+    def count_values(self, space):
+        """Leaves out the empty rows that probes leave for a moment."""
+        return self.count_rows(f"{space} WHERE length(value) > 0")
 
 
 class PostgreSQL(DatabaseServer):
@@ -116,6 +128,7 @@ class PostgreSQL(DatabaseServer):
     def install(self):
         (self.folder / "password").write_text(PASSWORD)
         options = "-D data -U app --pwfile password --auth scram-sha-256 --no-sync --no-locale"
+        options += " --encoding UTF8"
         self.run(self.program("initdb"), *options.split(), **AS_USER)
 
     def command(self):
@@ -136,6 +149,9 @@ class PostgreSQL(DatabaseServer):
     def count_connections(self):
         clients = "pg_stat_activity WHERE backend_type = 'client backend'"
         return self.count_rows(clients) - 1
+
+    def count_lock_waits(self):
+        return self.count_rows("pg_locks WHERE NOT granted")
 
 
 class MariaDB(DatabaseServer):
@@ -174,6 +190,9 @@ class MariaDB(DatabaseServer):
 
     def count_connections(self):
         return self.count_rows("information_schema.processlist WHERE user = 'app'") - 1
+
+    def count_lock_waits(self):
+        return self.count_rows("information_schema.processlist WHERE info LIKE 'UPDATE%'")
 
 
 class SQLite(DatabaseServer):
@@ -239,9 +258,9 @@ class MongoDB(DatabaseServer):
 
         return pymongo.MongoClient("127.0.0.1", self.port)
 
-    def count_rows(self, space):
+    def count_values(self, space):
         with self.admin() as admin:
-            return admin.shop[space].count_documents({})
+            return admin.shop[space].count_documents({"value": {"$ne": b""}})
 
     def is_ready(self):
         with self.admin() as admin:
@@ -279,3 +298,16 @@ def lasting_database():
     """Servers that many tests share, each started when it is first asked for."""
     with starting() as start:
         yield functools.cache(start)
+
+
+@pytest.fixture
+def database(kind, lasting_database):
+    return lasting_database(kind)
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("kind", kinds)
+
+
+over_a_network = on("postgresql", "mysql", "memcached", "mongodb")
+on_each = on(*KINDS)

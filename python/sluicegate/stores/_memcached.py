@@ -41,6 +41,9 @@ class _Connection(Connection):
         self._prefix = database.prefix
         self._client = Client(database.server, no_delay=True, **database.settings)
         stats = self._client.stats()
+        if not stats.keys() >= {b"pid", b"time", b"uptime"}:
+            self._client.close()
+            raise StoreError("its stats do not give its process and time, as Memcached's do")
         # A server that restarts hands out the same CAS numbers again, so a version names its run.
         self._run = b"%d.%d:" % (stats[b"pid"], stats[b"time"] - stats[b"uptime"])
         self._clock_offset = stats[b"time"] - int(time.monotonic())

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 import pymongo
-from pymongo import errors
+from pymongo import errors, uri_parser
 
 from sluicegate.stores._database import Connection, Database, Row
 from sluicegate.stores._url import Url
@@ -28,10 +28,7 @@ class MongoDB(Database):
     def __init__(self, url: Url) -> None:
         self.timeout, self.collection = url.take_timeout(), url.take_name("collection")
         self.database = url.options.pop("database", "") or url.path or "sluicegate"
-        url.hosts(27017)
-        login = f"{quote(url.user, safe='')}:{quote(url.password, safe='')}".removesuffix(":")
-        self._url = f"{url.scheme}://{login}{'@' * bool(login)}{url.authority}/{quote(url.path)}"
-        self._url += f"?{urlencode(url.options)}"
+        self._url = _for_the_driver(url)
         given = {name.lower(): value for name, value in (url.options | url.settings).items()}
         if str(given.get("w")) == "0":
             raise url.invalid("with w=0 the server would not say whether a write was made")
@@ -91,6 +88,22 @@ class MongoDB(Database):
         return next((server.error for server in servers if server.error), None)
 
 
+def _for_the_driver(url: Url) -> str:
+    if not all(host for host, _ in url.hosts(27017)):
+        raise url.invalid("it needs a host, as in mongodb://localhost/shop")
+    about_replicas = ("readpreference", "maxstaleness")  # Only the primary is up to date.
+    options = [it for it in url.options.items() if not it[0].lower().startswith(about_replicas)]
+    try:
+        if query := urlencode(options):
+            uri_parser.split_options(query)  # A client would only warn, and go on without it.
+    except (errors.PyMongoError, ValueError, TypeError, OSError):
+        raise url.invalid(
+            "its options must be collection, database, timeout or valid ones of MongoDB's own"
+        ) from None
+    login = f"{quote(url.user, safe='')}:{quote(url.password, safe='')}".removesuffix(":")
+    return f"{url.scheme}://{login}{'@' * bool(login)}{url.authority}/{quote(url.path)}?{query}"
+
+
 def _close(client: _Client, pid: int) -> None:
     if os.getpid() == pid:
         client.close()
@@ -141,7 +154,7 @@ class _Connection(Connection):
 
 
 def _row(document: dict[str, Any] | None) -> Row | None:
-    if document is None:
+    if document is None or "version" not in document:
         return None
     value = document.get("value")
     return value if isinstance(value, bytes) else b"", document["version"]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import socket
 import ssl
-from typing import Any
+from typing import Any, ClassVar
 
 import pymysql
 from pymysql.constants import CLIENT, ER
@@ -77,33 +75,33 @@ class MySQL(Database):
         return isinstance(error, OSError) or not _MISCONFIGURED.intersection(error.args[:1])
 
 
+class _Driver(pymysql.Connection):  # type: ignore[misc]
+    _contexts: ClassVar[dict[str, ssl.SSLContext]] = {}
+
+    def _create_ssl_ctx(self, options: dict[str, Any]) -> Any:
+        """Loading the system's certificates for each connection would use up the time-out."""
+        if options.get("ca") or options.get("cert"):  # These files may be replaced.
+            return super()._create_ssl_ctx(options)
+        if (name := repr(options)) not in self._contexts:
+            self._contexts[name] = super()._create_ssl_ctx(options)
+        return self._contexts[name]
+
+
 class _Connection(Connection):
     def __init__(self, database: MySQL) -> None:
-        settings, timeout = database.settings, database.timeout
         self._table = f"`{database.table}`"
         self._read = f"SELECT value, version FROM {self._table} WHERE id = %s"
-        # The socket comes first, since the driver begins by loading every trusted certificate,
-        # which is too slow to do each time that a server is found to be still down.
-        address, link = (settings["host"], settings["port"]), None
-        if "unix_socket" not in settings:
-            link = socket.create_connection(address, timeout)
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A statement that we stop waiting for must stop too, or each would keep a connection.
         waits = "SET lock_wait_timeout = {0}, innodb_lock_wait_timeout = {0}"
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(link or contextlib.nullcontext())
-            self._connection: Any = pymysql.connect(
-                **settings,
-                autocommit=True,
-                client_flag=CLIENT.MULTI_STATEMENTS,
-                init_command=waits.format(math.ceil(timeout)),
-                connect_timeout=timeout,
-                read_timeout=timeout,
-                write_timeout=timeout,
-                defer_connect=True,
-            )
-            self._connection.connect(link)
-            on_failure.pop_all()
+        self._connection = _Driver(
+            **database.settings,
+            autocommit=True,
+            client_flag=CLIENT.MULTI_STATEMENTS,
+            init_command=waits.format(math.ceil(database.timeout)),
+            connect_timeout=database.timeout,
+            read_timeout=database.timeout,
+            write_timeout=database.timeout,
+        )
         self._cursor = self._connection.cursor()
         try:
             self.read("")  # Only a user who finds no table needs the right to create one.

@@ -33,23 +33,19 @@ DO $$ BEGIN
 END $$"""
 _NOW = "date_part('epoch', now())"
 _EXPIRES = f"ceil({_NOW})::bigint + $4::text::bigint"
-_READ = 'SELECT value, version FROM "{table}" WHERE id = $1'
-_OR_ELSE_READ = f"""
-    SELECT NULL::bytea, NULL::bytea FROM written
-    UNION ALL {_READ} AND NOT EXISTS (SELECT FROM written)"""
 _STATEMENTS = {
-    "read": _READ,
-    "insert": f"""WITH written AS (
-        INSERT INTO "{{table}}" SELECT $1, $2, $3, {_EXPIRES} WHERE {_BOUNDED}
-        ON CONFLICT DO NOTHING RETURNING 1) {_OR_ELSE_READ}""",
-    "update": f"""WITH written AS (
-        UPDATE "{{table}}" SET value = $2, version = $3, expires = {_EXPIRES}
-        WHERE id = $1 AND version = $5 AND {_BOUNDED} RETURNING 1) {_OR_ELSE_READ}""",
+    "read": 'SELECT value, version FROM "{table}" WHERE id = $1 AND version <> $2',
+    "insert": f"""INSERT INTO "{{table}}" SELECT $1, $2, $3, {_EXPIRES} WHERE {_BOUNDED}
+        ON CONFLICT DO NOTHING""",
+    "update": f"""UPDATE "{{table}}" SET value = $2, version = $3, expires = {_EXPIRES}
+        WHERE id = $1 AND version = $5 AND {_BOUNDED}""",
     "now": "SELECT date_part('epoch', clock_timestamp())::numeric::text",
     "sweep": f"""DELETE FROM "{{table}}" WHERE id = ANY (ARRAY(
         SELECT id FROM "{{table}}" WHERE expires < floor({_NOW})::bigint
         ORDER BY expires LIMIT $1::text::bigint FOR UPDATE SKIP LOCKED))""",
 }
+_PREFIX = b"sluicegate_"
+_NO_VERSION = b"none"
 # libpq gives no code for a failure to connect.
 _REFUSED = re.compile(
     r"authentication|password|does not exist|pg_hba|permission denied|not permitted|certificate"
@@ -82,7 +78,9 @@ class PostgreSQL(Database):
     def is_outage(self, error: Exception) -> bool:
         if code := getattr(error, "sqlstate", None):
             # A table that has gone is made again when the store is probed.
-            return code == "42P01" or not code.startswith(("0A", "22", "28", "3D", "3F", "42"))
+            return code == "42P01" or not code.startswith(
+                ("0A", "22", "26", "28", "3D", "3F", "42")
+            )
         return not _REFUSED.search(str(error))
 
     def _conninfo(self) -> str:
@@ -96,8 +94,7 @@ class PostgreSQL(Database):
 class _Connection(Connection):
     def __init__(self, database: PostgreSQL, conninfo: str) -> None:
         self._timeout = database.timeout
-        self._blanks = {"table": database.table, "milliseconds": round(database.timeout * 1000)}
-        self._prepared: dict[str, bytes] = {}
+        blanks = {"table": database.table, "milliseconds": round(database.timeout * 1000)}
         self._pq = pq.PGconn.connect_start(conninfo.encode())
         status: int = pq.PollingStatus.WRITING
         while self._pq.status not in (pq.ConnStatus.OK, pq.ConnStatus.BAD):
@@ -106,35 +103,40 @@ class _Connection(Connection):
         if self._pq.status == pq.ConnStatus.BAD:
             raise psycopg.OperationalError(self._pq.error_message.decode(errors="replace"))
         self._pq.nonblocking = 1
-        self._pq.send_query(_CREATE.format_map(self._blanks).encode())
-        self._result()
+        self._pq.enter_pipeline_mode()
+        self._pq.send_query_params(_CREATE.format_map(blanks).encode(), None)
+        for name, statement in _STATEMENTS.items():
+            self._pq.send_prepare(_PREFIX + name.encode(), statement.format_map(blanks).encode())
+        self._commit()
 
     def read(self, key: str) -> Row | None:
-        return _row(self._run("read", key.encode()))
+        self._send("read", key.encode(), _NO_VERSION)
+        return _row(self._commit()[0])
 
     def replace(
         self, key: str, version: bytes | None, value: bytes, seconds: int | None
     ) -> tuple[bool, Row | None]:
         new = value, os.urandom(8)
         values = key.encode(), *new, None if seconds is None else b"%d" % seconds
+        if version is None:
+            self._send("insert", *values)
+        else:
+            self._send("update", *values, version)
+        self._send("read", key.encode(), new[1])
         try:
-            if version is None:
-                result = self._run("insert", *values)
-            else:
-                result = self._run("update", *values, version)
+            written, other = self._commit()
         except psycopg.errors.SerializationFailure:  # How a stricter isolation level says no.
             return False, self.read(key)
-        if result.ntuples:
-            return (True, new) if result.get_value(0, 1) is None else (False, _row(result))
-        # The row that was in an insert's way is newer than the statement's snapshot.
-        return False, self.read(key) if version is None else None
+        return (True, new) if written.command_tuples else (False, _row(other))
 
     def now(self) -> float:
-        return float(self._run("now").get_value(0, 0) or b"")
+        self._send("now")
+        return float(self._commit()[0].get_value(0, 0) or b"")
 
     def remove_expired(self, most: int) -> int:
+        self._send("sweep", b"%d" % most)
         try:
-            return self._run("sweep", b"%d" % most).command_tuples or 0
+            return self._commit()[0].command_tuples or 0
         except psycopg.errors.SerializationFailure:
             return 0
 
@@ -144,32 +146,29 @@ class _Connection(Connection):
     def close(self) -> None:
         self._pq.finish()
 
-    def _run(self, statement: str, *values: bytes | None) -> pq.abc.PGresult:
-        if (name := self._prepared.get(statement)) is None:
-            name = f"sluicegate_{statement}".encode()
-            self._pq.send_prepare(name, _STATEMENTS[statement].format_map(self._blanks).encode())
-            self._result()
-            self._prepared[statement] = name
-        binary = pq.Format.BINARY
-        self._pq.send_query_prepared(name, values, [binary] * len(values), binary)
-        return self._result()
+    def _send(self, statement: str, *values: bytes | None) -> None:
+        name, binary = _PREFIX + statement.encode(), pq.Format.BINARY
+        self._pq.send_query_prepared(name, [*values], [binary] * len(values), binary)
 
-    def _result(self) -> pq.abc.PGresult:
+    def _commit(self) -> list[pq.abc.PGresult]:
+        """Runs what was sent as one transaction, in one round trip."""
+        self._pq.pipeline_sync()
         while self._pq.flush():
             self._wait(to_write=True)
             self._pq.consume_input()
-        results = []
-        while True:
-            while self._pq.is_busy():
+        results: list[pq.abc.PGresult] = []
+        while not results or results[-1].status != pq.ExecStatus.PIPELINE_SYNC:
+            if self._pq.status == pq.ConnStatus.BAD:
+                raise ConnectionError("it closed the connection")
+            if self._pq.is_busy():
                 self._wait(to_write=False)
                 self._pq.consume_input()
-            if (result := self._pq.get_result()) is None:
-                break
-            results.append(result)
-        for result in results:  # A commit that fails adds a second.
+            elif (result := self._pq.get_result()) is not None:
+                results.append(result)
+        for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result)
-        return results[0]
+        return results[:-1]
 
     def _wait(self, *, to_write: bool) -> None:
         if not is_ready(self._pq.socket, self._timeout, to_write=to_write):

@@ -19,7 +19,8 @@ _DRIVERS = {
     "mongodb": "pymongo",
 }
 _PARTS = re.compile(
-    r"(?P<scheme>[^:]*)://(?:(?P<user>[^:/]*)(?::(?P<password>.*))?@)?"
+    # A password may hold an unescaped "@" or "/", so it runs to the last "@" before the options.
+    r"(?P<scheme>[^:]*)://(?:(?P<user>[^:/?]*)(?::(?P<password>(?:(?!\?\w+=).)*))?@)?"
     r"(?P<hosts>[^/?]*)/?(?P<path>[^?]*)\??(?P<query>.*)",
     re.DOTALL,
 )
