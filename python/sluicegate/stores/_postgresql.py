@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 
@@ -46,6 +47,8 @@ _STATEMENTS = {
 }
 _PREFIX = b"sluicegate_"
 _NO_VERSION = b"none"
+# Not supported, bad data, a pooler that loses statements, no login, database, schema or right.
+_MISCONFIGURED = ("0A", "22", "26", "28", "3D", "3F", "42")
 # libpq gives no code for a failure to connect.
 _REFUSED = re.compile(
     r"authentication|password|does not exist|pg_hba|permission denied|not permitted|certificate"
@@ -78,9 +81,7 @@ class PostgreSQL(Database):
     def is_outage(self, error: Exception) -> bool:
         if code := getattr(error, "sqlstate", None):
             # A table that has gone is made again when the store is probed.
-            return code == "42P01" or not code.startswith(
-                ("0A", "22", "26", "28", "3D", "3F", "42")
-            )
+            return code == "42P01" or not code.startswith(_MISCONFIGURED)
         return not _REFUSED.search(str(error))
 
     def _conninfo(self) -> str:
@@ -110,8 +111,10 @@ class _Connection(Connection):
         self._commit()
 
     def read(self, key: str) -> Row | None:
-        self._send("read", key.encode(), _NO_VERSION)
-        return _row(self._commit()[0])
+        while True:
+            self._send("read", key.encode(), _NO_VERSION)
+            with contextlib.suppress(psycopg.errors.SerializationFailure):
+                return _row(self._commit()[0])
 
     def replace(
         self, key: str, version: bytes | None, value: bytes, seconds: int | None
