@@ -1,20 +1,26 @@
 """Waiting for a turn: `acquire`, `with`, the decorator and `reserve(timeout=)`."""
 
 import asyncio
+import contextlib
+import gc
 import inspect
 import math
+import os
+import random
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import trio
-from support.servers import wait_for
+from support.servers import free_port, wait_for
 
-from sluicegate import LeakyBucket, Limiter, RateLimitExceeded, TokenBucket
+from sluicegate import LeakyBucket, Limiter, RateLimitExceeded, StoreError, TokenBucket
 
 WINDOWS = ["sliding-log", "sliding-counter", "fixed-window"]
 UNQUEUED = [*WINDOWS, "weighted-counter", "token-bucket"]
@@ -397,3 +403,83 @@ joinall([*waiters, spawn(order.append, "free")])
 print(order)
 """
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"[0, 'free', 1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("rate", "algorithm"),
+    [
+        ("20/10ms", "sliding-log"),
+        ("2000/second burst 5", "token-bucket"),
+        ("2000/second burst 20", "leaky-bucket"),
+        ("20/10ms; 3000/second burst 30", "leaky-bucket"),
+        ("20/10ms; 3 concurrent", "fixed-window"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["shared_url", "redis_url"])
+def test_a_crowd_that_cancels_and_times_out_leaves_the_line_clear(rate, algorithm, kind, request):
+    limiter = Limiter(rate, algorithm=algorithm, store=request.getfixturevalue(kind), name="limit")
+    granted = []
+
+    async def visit(chance):
+        with contextlib.suppress(RateLimitExceeded):
+            timeout = chance.choice([None, None, 0.001, 0.02])
+            async with limiter.aio.reserve(chance.randint(1, 4), timeout=timeout):
+                granted.append(None)
+
+    async def crowd(chance):
+        for _ in range(5):
+            tasks = [asyncio.create_task(visit(chance)) for _ in range(20)]
+            for task in chance.sample(tasks, 8):
+                await asyncio.sleep(chance.choice([0, 0.001]))
+                task.cancel()
+            await asyncio.wait(tasks)
+        while len(asyncio.all_tasks()) > 1:
+            await asyncio.sleep(0.001)
+
+    def thread():
+        for _ in range(30):
+            with contextlib.suppress(RateLimitExceeded), limiter:
+                granted.append(None)
+
+    with ThreadPoolExecutor() as pool:
+        work = [pool.submit(asyncio.run, crowd(random.Random(seed))) for seed in range(2)]
+        for done in [*work, pool.submit(thread), pool.submit(thread)]:
+            done.result()
+    assert len(granted) > 20
+    wait_for(lambda: limiter.peek().reset_after == 0, seconds=5)
+    with limiter.reserve(3, timeout=0.000001):
+        pass
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_queue_behind_its_parents_waiters():
+    limiter = Limiter("3/hour")
+    limiter.consume(2)
+    threading.Thread(target=limiter.acquire, args=[3]).start()
+    wait_for(lambda: not limiter.acquire(0, timeout=0))
+    if not (child := os.fork()):
+        os._exit(not limiter.acquire(timeout=0))
+    limiter.reset()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_waiting_goes_on_while_the_store_is_down(clock):
+    options = {"store": f"redis://127.0.0.1:{free_port()}", "name": "limit", "clock": clock}
+    bucket = TokenBucket(1, 1, **options)
+    assert [bucket.acquire() and clock() for _ in range(3)] == [0, 1, 2]
+    assert not TokenBucket(1, 1, on_error="deny", **options).acquire(timeout=5)
+    with pytest.raises(StoreError):
+        asyncio.run(TokenBucket(1, 1, on_error="raise", **options).aio.acquire())
+
+
+def test_the_tasks_of_a_closed_loop_are_let_go():
+    bucket, loop = TokenBucket(1, 20), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    bucket.consume()
+    tasks = [weakref.ref(loop.create_task(bucket.aio.acquire())) for _ in range(3)]
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    assert bucket.acquire()
+    gc.collect()
+    assert [task() for task in tasks] == [None] * 3

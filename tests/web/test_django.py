@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import types
+from ipaddress import ip_address
 
 import django
 import pytest
@@ -213,3 +214,11 @@ def test_an_async_stream_frees_its_slot(gate):
         return second.status_code, third.status_code
 
     assert asyncio.run(statuses()) == (429, 200)
+
+
+def test_waiting_and_live_changes(project, gate, clock):
+    request = project([path("", gate.limit("1/second", max_wait=1, name="api")(view))], gate)
+    assert ([request("GET", "/").status_code for _ in range(3)], clock()) == ([200] * 3, 2)
+    gate.override("api", ip_address("127.0.0.1"), "0/second")
+    assert request("GET", "/").status_code == 429
+    assert '{limit="api",outcome="refused"} 1\n' in gate.metrics()

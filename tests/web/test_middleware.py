@@ -77,3 +77,12 @@ def test_slots_and_count_if(make_gate):
 def test_a_bad_pattern_raises(make_gate, path, error):
     with pytest.raises(error, match="/api/\\*"):
         make_gate().limit("1/minute")(path)
+
+
+def test_waiting_shadows_and_metrics(make_gate, clock):
+    gate = make_gate()
+    gate.limit("1/second", max_wait=1)("/api/*")
+    gate.limit("2/minute", shadow=True, name="trial")("/*")
+    assert (admitted(gate, "/api/x", tries=3), clock()) == (3, 2)
+    assert '{limit="/api/*",outcome="allowed"} 3\n' in gate.metrics()
+    assert '{limit="trial",outcome="shadowed"} 1\n' in gate.metrics()

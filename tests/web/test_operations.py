@@ -223,3 +223,13 @@ def test_scaling_shuts_nobody_out_and_leaves_quotas_whole(rate, least, web, cloc
 def test_bad_goals_are_named(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
         Adaptive(**{"latency": 1} | options)
+
+
+def test_the_pytest_fixture_gives_fresh_metrics_and_overrides(web, app, request):
+    gate = web.Gate(app)
+    web.route(app, "/")(gate.limit("2/minute", name="api")(view()))
+    gate.override("api", CLIENT, "1/minute")
+    assert admitted(app) == 1
+    request.getfixturevalue("sluicegate_clock")
+    assert admitted(app, tries=3) == 2
+    assert decisions(gate) == {("api", "allowed"): 2, ("api", "refused"): 1}
