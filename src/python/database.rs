@@ -17,10 +17,6 @@ use crate::store::database::Databases;
 use crate::store::database::driver::{Bell, Connection, Driver, Row};
 use crate::store::remote::{Failure, Task, generation};
 
-pub fn register(_native: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
-}
-
 /// `databases` is a list with one for each server.
 pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
     let driver = |database: Bound<'_, PyAny>| {

@@ -13,6 +13,7 @@ mod errand;
 mod key;
 mod limiter;
 mod monitor;
+mod options;
 mod rate;
 mod remote;
 mod request;
@@ -27,6 +28,8 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = false)]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use super::{
         algorithms::{
@@ -48,12 +51,14 @@ mod _native {
         waiter::Waiter,
     };
 
+    /// The optional parts have modules of their own, each with its own stub.
     #[pymodule_init]
-    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
-        super::cli::register(module)?;
-        super::client::register(module)?;
-        super::compat::register(module)?;
-        super::database::register(module)
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        let py = module.py();
+        let [policy, command] = super::cli::modules(py)?;
+        let all = [policy, command, super::client::module(py)?, super::compat::module(py)?];
+        let imported = py.import("sys")?.getattr("modules")?;
+        all.iter().try_for_each(|module| imported.set_item(module.name()?, module))
     }
 
     #[pymodule_export]

@@ -1,5 +1,6 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 
+mod action;
 pub mod database;
 mod failover;
 pub mod leases;
@@ -14,15 +15,15 @@ pub mod remote;
 mod report;
 pub mod shared;
 mod table;
+mod together;
 
 use std::sync::Arc;
 
-use crate::algorithm::Op;
-use crate::clock::{self, Clock};
-use crate::decision::Outcome;
+use crate::clock::Clock;
 use crate::key::{Digest, Key};
 use crate::metrics::Meters;
-use crate::rule::{Kind, Rule};
+use crate::rule::Rule;
+pub use action::{Action, Charge, Order};
 pub use failover::OnError;
 pub use local::MIN_BYTES;
 use local::Shards;
@@ -30,57 +31,12 @@ pub use location::Location;
 use lock::persist;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
-use overrides::Overridden;
-use remote::{Call, Failure, Remote, answer_the_rest};
+use remote::{Remote, answer_the_rest};
 pub use report::{Outcomes, Report, all_fit};
 use shared::{Shared, Vigil};
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
 const KEYS_IN_ONE_STAY: usize = 256;
-/// A cluster tells of one key's override at a time.
-const MAX_OVERRIDE_CHANGES: usize = 32;
-
-/// Tokens for one key of one limit. No two charges of a call may have the same key.
-#[derive(Clone, Copy)]
-pub struct Charge<'a> {
-    pub rules: &'a [Rule],
-    pub key: Digest,
-    pub tokens: u64,
-}
-
-impl Charge<'_> {
-    /// The override that the rules were read from. Empty if they are the limit's own.
-    pub fn override_text(&self) -> &str {
-        self.rules[0].overriding.as_deref().unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Action<'a> {
-    Take,
-    Peek,
-    /// A take that may be given back, with any concurrency slots in this holder's name.
-    Hold(u64),
-    /// An order for each rule of each charge, none of which can be refused.
-    Each(&'a [Order]),
-    Reset,
-    /// Gives the one charge's key this rate, or with empty text ends its override.
-    Override(&'a str),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Order {
-    pub op: Op,
-    pub tokens: u64,
-    /// It concerns tokens that a stand-in granted, and so goes there.
-    pub stood_in: bool,
-}
-
-impl Order {
-    pub fn refund(taken: &Outcome, tokens: u64) -> Order {
-        Order { op: Op::Refund(taken.receipt), tokens, stood_in: taken.stood_in }
-    }
-}
 
 #[derive(Debug)]
 pub struct StoreError(pub String);
@@ -106,33 +62,6 @@ pub struct Store {
 
 /// One call to one store, among others that go out together.
 pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
-
-impl Action<'_> {
-    /// What this means for the `nth` rule of a call, whose charge is for `tokens`.
-    pub fn op(self, nth: usize, rule: &Rule, tokens: u64) -> (Op, u64) {
-        match self {
-            Action::Each(orders) => (orders[nth].op, orders[nth].tokens),
-            Action::Hold(holder) if rule.kind == Kind::Concurrent => {
-                (Op::Hold(holder), rule.cost(tokens))
-            }
-            Action::Take | Action::Hold(_) => (Op::Take, tokens),
-            Action::Peek | Action::Reset | Action::Override(_) => (Op::Peek, rule.cost(tokens)),
-        }
-    }
-
-    /// Orders go by the rules that their tokens were taken under.
-    pub fn heeds_overrides(self) -> bool {
-        matches!(self, Action::Take | Action::Hold(_) | Action::Peek)
-    }
-
-    pub fn takes(self) -> bool {
-        matches!(self, Action::Take | Action::Hold(_))
-    }
-
-    fn is_for_the_stand_in(self) -> bool {
-        matches!(self, Action::Each([Order { stood_in: true, .. }, ..]))
-    }
-}
 
 impl Backend {
     pub fn address(&self) -> usize {
@@ -233,82 +162,6 @@ impl Store {
             }
         };
         Ok(report.fill(outcomes?))
-    }
-
-    /// Applies each request, all of whose stores are on `remote`, in one round trip.
-    pub fn apply_together(
-        remote: &Arc<Remote>,
-        requests: &[Request],
-    ) -> Vec<Result<Outcomes, StoreError>> {
-        let mut answers: Vec<_> = requests.iter().map(|_| None).collect();
-        // A call that finds its override out of date goes again.
-        for _ in 0..MAX_OVERRIDE_CHANGES {
-            let mut sent = Vec::with_capacity(requests.len());
-            let open = requests.iter().zip(&mut answers).filter(|(_, answer)| answer.is_none());
-            for (&(store, action, charges), answer) in open {
-                match store.overridden_remotely(&remote.overrides, action, charges) {
-                    _ if action.is_for_the_stand_in() => {
-                        *answer = Some(store.stand_in(action, charges));
-                    }
-                    Ok(overridden) => sent.push((store, overridden, charges, answer)),
-                    Err(error) => *answer = Some(Err(error)),
-                }
-            }
-            if sent.is_empty() {
-                break;
-            }
-            let calls: Vec<_> =
-                sent.iter().map(|(store, call, charges, _)| store.call(call, charges)).collect();
-            let start = clock::uptime();
-            let results = remote.apply(&calls);
-            let took = clock::uptime() - start;
-            drop(calls);
-            for ((store, call, charges, answer), result) in sent.into_iter().zip(results) {
-                if let (Some(meters), Ok(_)) = (&store.meters, &result) {
-                    meters.note_latency(took);
-                }
-                *answer = store.answer(remote, call, charges, result);
-            }
-        }
-        let unsettled = || Err(StoreError("this key's override keeps changing".into()));
-        answers.into_iter().map(|answer| answer.unwrap_or_else(unsettled)).collect()
-    }
-
-    /// What a server's result means to the caller. `None` if the call has to go again.
-    fn answer(
-        &self,
-        remote: &Remote,
-        call: Overridden,
-        charges: &[Charge],
-        result: Result<Outcomes, Failure>,
-    ) -> Option<Result<Outcomes, StoreError>> {
-        let mut outcomes = match result {
-            Ok(outcomes) => Ok(outcomes),
-            Err(Failure::Outage(why)) => {
-                self.fail_over(StoreError(why), call.action, &call.charges(charges))
-            }
-            Err(Failure::Misconfigured(why)) => {
-                self.meters.iter().for_each(|meters| meters.note_error());
-                Err(StoreError(why))
-            }
-            Err(Failure::Overridden(texts)) => {
-                texts.iter().for_each(|(key, text)| remote.overrides.learn(*key, text));
-                return None;
-            }
-        };
-        if let Ok(outcomes) = &mut outcomes {
-            outcomes.note_overrides(call.overrides);
-            if let Action::Override(text) = call.action {
-                remote.overrides.learn(charges[0].key, text);
-            }
-        }
-        Some(outcomes)
-    }
-
-    fn call<'a>(&self, call: &'a Overridden, charges: &[Charge<'a>]) -> Call<'a> {
-        let given_time = matches!(self.clock, Clock::Given(_)).then(|| self.clock.wall());
-        let (action, charges) = (call.action, call.charges(charges));
-        Call { action, charges, given_time, prefetch: self.prefetch }
     }
 
     /// Takes `tokens` for each key in turn, waiting where it must.

@@ -231,7 +231,7 @@ class BaseGate(ABC, Generic[App]):
         if self._storage.ends_with_the_app and rate.outlasts_deploys:
             raise ValueError(
                 f'the quota "{rate}" would be lost each time that the app restarts; give the Gate '
-                'a store that lasts, such as store="shared://quotas"'
+                'a store that lasts, such as store="shared://quotas", or a Redis or database URL'
             )
         return rate
 

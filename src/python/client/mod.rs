@@ -6,9 +6,9 @@ mod pause;
 
 use pyo3::prelude::*;
 
-pub fn register(native: &Bound<'_, PyModule>) -> PyResult<()> {
-    let module = PyModule::new(native.py(), "sluicegate._client._native")?;
+pub fn module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    let module = PyModule::new(py, "sluicegate._client._native")?;
     module.add_class::<call::Policy>()?;
     module.add_class::<call::Call>()?;
-    native.py().import("sys")?.getattr("modules")?.set_item(module.name()?, module)
+    Ok(module)
 }

@@ -11,8 +11,8 @@ mod tally;
 
 use pyo3::prelude::*;
 
-pub fn register(native: &Bound<'_, PyModule>) -> PyResult<()> {
-    let module = PyModule::new(native.py(), "sluicegate.compat._native")?;
+pub fn module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    let module = PyModule::new(py, "sluicegate.compat._native")?;
     module.add_class::<counters::Counters>()?;
     module.add_class::<counters::Quota>()?;
     module.add_class::<fields::Fields>()?;
@@ -24,5 +24,5 @@ pub fn register(native: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(counters::sliding_window, &module)?)?;
     module.add_function(wrap_pyfunction!(tally::tally, &module)?)?;
     module.add_function(wrap_pyfunction!(strategy::key_path, &module)?)?;
-    native.py().import("sys")?.getattr("modules")?.set_item(module.name()?, module)
+    Ok(module)
 }
