@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import threading
 import weakref
@@ -106,7 +107,8 @@ def _for_the_driver(url: Url) -> str:
 
 def _close(client: _Client, pid: int) -> None:
     if os.getpid() == pid:
-        client.close()
+        # The collector may run this in the middle of another call, whose time-out is no part of it.
+        contextvars.Context().run(client.close)
 
 
 class _Connection(Connection):
