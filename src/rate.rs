@@ -9,7 +9,7 @@ const HOUR: Micros = 3600 * SECOND;
 
 /// The rules of a rate. `algorithm` says what a plain rule means.
 pub fn parse(rate: &str, algorithm: Kind) -> Result<Vec<Rule>, String> {
-    if rate.chars().nth(MAX_CHARS).is_some() {
+    if is_too_long(rate) {
         return Err(format!("invalid rate: it is over the maximum of {MAX_CHARS} characters"));
     }
     let invalid = |why: String| format!("invalid rate {rate:?}: {why}");
@@ -38,9 +38,15 @@ pub fn has_slots(rules: &[Rule]) -> bool {
     rules.iter().any(|rule| rule.kind == Kind::Concurrent)
 }
 
-/// The rate that `rules` were read from.
+/// The rate that `rules` were read from. It can be read again, as a stored override is.
 pub fn text(rules: &[Rule]) -> String {
-    rules.iter().map(|rule| rule.text.as_str()).collect::<Vec<_>>().join("; ")
+    let texts: Vec<_> = rules.iter().map(|rule| rule.text.as_str()).collect();
+    let spaced = texts.join("; ");
+    if is_too_long(&spaced) { texts.join(";") } else { spaced }
+}
+
+fn is_too_long(rate: &str) -> bool {
+    rate.chars().nth(MAX_CHARS).is_some()
 }
 
 /// Includes the invisible marks that come along with pasted text.
@@ -263,5 +269,12 @@ mod tests {
             }
         }
         assert!(parsed > 50);
+    }
+
+    #[test]
+    fn the_text_of_the_longest_rate_can_be_read_again() {
+        let rate = format!("1/s,2/m,3{}/h", " ".repeat(MAX_CHARS - 11));
+        let rules = parse(&rate, Kind::SlidingLog).unwrap();
+        assert_eq!(parse(&text(&rules), Kind::SlidingLog), Ok(rules));
     }
 }
