@@ -127,10 +127,12 @@ impl<'a> Meter<'a> for Log<'a> {
         self.since(self.expired)
     }
 
+    /// Only a damaged entry can lie outside the window.
     #[inline]
     fn time_to(&self, level: u64) -> Micros {
         let last_to_go = self.older().partition_point(|entry| self.since(entry[1]) > level);
-        self.time_left(*self.older().get(last_to_go).unwrap_or(&self.newest))
+        let entry = *self.older().get(last_to_go).unwrap_or(&self.newest);
+        self.time_left(entry).min(self.rule.span).max(1)
     }
 
     /// The newest entry is never empty, so it is the last to go.

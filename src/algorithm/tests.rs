@@ -269,6 +269,26 @@ fn no_stored_content_panics() {
 }
 
 #[test]
+fn a_damaged_time_neither_shuts_a_key_out_nor_gives_a_wait_below_zero() {
+    let now = 20_000 * DAY;
+    let rates = KINDS.into_iter().chain([Kind::HitCounter]).map(|kind| ("5/minute", kind));
+    for (rate, kind) in rates.chain([("5/month", Kind::SlidingLog)]) {
+        let mut sound = Subject::new(rate, kind);
+        (0..5).for_each(|nth| _ = sound.apply(now + nth, Op::Take, 1));
+        let longest = if kind == Kind::HitCounter { NEVER } else { 2 * sound.rule.span };
+        let times = (0..sound.state.len()).filter(|place| sound.state[*place] >= DAY as u64);
+        for (place, time) in times.flat_map(|place| [(place, 0), (place, 1 << 58)]) {
+            let mut damaged = sound.clone();
+            damaged.state[place] = time;
+            for outcome in (1..=5).map(|tokens| damaged.peek(now + 9, tokens)) {
+                let is_bounded = (1..=longest).contains(&outcome.retry_after);
+                assert!(outcome.fits || is_bounded, "{kind:?}, word {place}: {outcome:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn slots_last_while_their_holder_renews_them() {
     let mut subject = Subject::new("5 concurrent", Kind::SlidingLog);
     let taken: Vec<_> = (1..=6).map(|holder| subject.apply(0, Op::Hold(holder), 1)).collect();

@@ -48,10 +48,12 @@ impl<'a> Meter<'a> for Window<'a> {
         let state: &mut [u64; 3] = state.first_chunk_mut()?;
         let (mut start, mut end) = (instant(state[0]), instant(state[1]));
         let used = if now < end { count(state[2]) } else { 0 };
-        if !(start..end).contains(&now) {
+        // A damaged end would shut the key out for good. Months are a little over their mean.
+        let is_too_long = end - start > 2 * rule.span && rule.kind != Kind::HitCounter;
+        if !(start..end).contains(&now) || is_too_long {
             (start, end) = match rule.kind {
                 // After a step back it keeps its length, which a reader's rule may not know.
-                Kind::HitCounter if used > 0 => (now, now + (end - start)),
+                Kind::HitCounter if used > 0 => (now, now + (end - start).max(1)),
                 Kind::HitCounter => (now, now + rule.span),
                 _ => bounds(rule, now)?,
             };
