@@ -1,0 +1,28 @@
+//! A store's URL gives its password back whole, and no message shows it. Nothing is connected to.
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use sluicegate::store::Location;
+use sluicegate_fuzz::in_linear_time;
+
+const SECRET: &str = "hunter2";
+
+fuzz_target!(|text: &str| {
+    if let Ok(Location::Shared(name)) = in_linear_time(text.len(), || Location::parse(text)) {
+        assert!(!name.contains(['/', '\\', '\0']), "it is part of a file's name");
+    }
+
+    if !text.to_ascii_lowercase().contains(SECRET) {
+        let shown = match Location::parse(&text.replace('@', &format!(":{SECRET}@"))) {
+            Ok(Location::Redis(url)) => url.servers.seeds.iter().map(ToString::to_string).collect(),
+            Ok(_) => String::new(),
+            Err(why) => why,
+        };
+        assert!(!shown.contains(SECRET), "{shown}");
+    }
+
+    let url = format!("redis://:{}@host", utf8_percent_encode(text, NON_ALPHANUMERIC));
+    let Ok(Location::Redis(url)) = Location::parse(&url) else { panic!("{url} was refused") };
+    assert_eq!(url.login.password.unwrap_or_default(), text);
+});
