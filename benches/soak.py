@@ -35,7 +35,7 @@ COMMANDS = {
 }
 NOISE = {
     "private KB": 1024,
-    "heap KB": 256,
+    "heap KB": 256,  # What is freed to a thread's cache still counts as in use.
     "descriptors": 2,  # Connections to Redis, one for each thread that was in a call at once.
     "threads": 2,  # Those that renew leases and probe Redis come and go.
     "objects": 100,
