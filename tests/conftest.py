@@ -1,5 +1,6 @@
 import glob
 import os
+import sysconfig
 import uuid
 
 import pytest
@@ -14,6 +15,9 @@ pytest_plugins = [
     "support.database_servers",
 ]
 DATABASES = ["postgresql", "mysql", "sqlite", "memcached", "mongodb"]
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    os.environ["PYTHON_GIL"] = "0"  # gevent would turn it on in the processes that tests start.
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import sysconfig
 from importlib import import_module
 from pathlib import Path
 
@@ -29,6 +30,13 @@ def test_the_import_loads_nothing_else(tmp_path):
     assert {name.split(".")[0] for name in python("-c", code, cwd=tmp_path).split()} == {
         "sluicegate"
     }
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this build has a GIL")
+def test_the_gil_stays_off(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHON_GIL")
+    code = "import sys, sluicegate.asgi, sluicegate.cli, sluicegate.compat.limits"
+    assert python("-c", f"{code}; print(sys._is_gil_enabled())", cwd=tmp_path) == "False\n"
 
 
 def test_the_demo_refuses_a_burst():

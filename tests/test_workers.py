@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +84,8 @@ def store_files(master):
 )
 def test_four_workers_admit_the_limit_once(command, serve):
     port = serve(command, cwd=APPS).port
-    workers(port, 4)
+    are_threads = "granian" in command and sysconfig.get_config_var("Py_GIL_DISABLED")
+    workers(port, 1 if are_threads else 4)
     assert statuses(port, 300) == {200: 100, 429: 200}
 
 

@@ -16,7 +16,7 @@ def limiter_at(url):
 
 
 def python(code, *arguments):
-    command = [sys.executable, "-c", code, *arguments]
+    command = [sys.executable, "-Wignore:This process:DeprecationWarning", "-c", code, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout

@@ -52,8 +52,10 @@ class MongoDB(Database):
 
         def prepare() -> None:
             try:
+                # Its threads start here: on some Pythons they would inherit the deadline below.
+                client = self._client()
                 with pymongo.timeout(max(self.timeout, _LONG_ENOUGH_TO_CONNECT)):
-                    ready.set_result(_Connection(self._client(), self))
+                    ready.set_result(_Connection(client, self))
             except Exception as error:
                 ready.set_exception(error)
 
@@ -76,7 +78,7 @@ class MongoDB(Database):
         pid = os.getpid()
         if pid not in self._clients:
             try:
-                client = _Client(self._url, connect=False, **self._settings)
+                client = _Client(self._url, connect=True, **self._settings)
             except (ValueError, TypeError) as error:
                 raise errors.ConfigurationError(str(error)) from None
             weakref.finalize(self, _close, client, pid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 import sqlite3
+import sysconfig
 import threading
 import time
 import weakref
@@ -23,6 +24,8 @@ _SET_UP = [
 ]
 _PASSING = ("locked", "locking protocol", "is full", "I/O error", "no such table")
 _LONGEST_PAUSE = 0.002
+# With no GIL, only the thread that made a statement frees it, so `close` could leave the file open.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 16
 
 
 class SQLite(Database):
@@ -105,7 +108,13 @@ class _Connection(Connection):
 
     def _open(self) -> sqlite3.Connection:
         path, table = self._database.path, self._database.table
-        file = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+        file = sqlite3.connect(
+            path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
+        )
         try:
             for statement in _SET_UP:
                 file.execute(statement.format(table))
