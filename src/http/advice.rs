@@ -1,5 +1,6 @@
 //! What a response says about when to call next. Whatever cannot be read says nothing.
 
+use std::collections::HashMap;
 use std::time::UNIX_EPOCH;
 
 use super::whole_seconds;
@@ -92,11 +93,13 @@ impl Response<'_> {
     /// Drafts 8 to 12: `RateLimit: "day";r=0;t=30`, where draft 12 writes `a` and `w`.
     fn named_quotas(&self) -> Vec<Quota> {
         let items = |name| self.members(name).into_iter().map(|item| split(item, ';'));
-        let policies: Vec<_> = items("ratelimit-policy").collect();
+        // In reverse, so that of two policies with one name the first stands.
+        let policies = items("ratelimit-policy").rev();
+        let limits: HashMap<_, _> =
+            policies.map(|policy| (policy[0], value_of(&policy, &["q"]))).collect();
         let quota = |usage: Vec<&str>| {
-            let policy = policies.iter().find(|policy| policy.first() == usage.first());
             self.quota(
-                policy.and_then(|policy| value_of(policy, &["q"])),
+                limits.get(usage[0]).copied().flatten(),
                 value_of(&usage, &["r", "a"])?,
                 value_of(&usage, &["t", "w"])?,
             )
@@ -180,6 +183,15 @@ mod tests {
         let fields = lines.lines().filter_map(|line| line.split_once(':'));
         let fields: Vec<_> = fields.map(|(name, value)| (name.into(), value.into())).collect();
         Advice::read(&fields, NOW)
+    }
+
+    #[test]
+    fn many_quotas_and_policies_are_not_compared_in_pairs() {
+        let (quotas, policies) = ("a;r=0;t=1,".repeat(50_000), "b,".repeat(200_000));
+        let start = std::time::Instant::now();
+        let advice = read(&format!("RateLimit:{quotas}\nRateLimit-Policy:{policies}a;q=7"));
+        assert_eq!((advice.exhausted.len(), advice.exhausted[0].limit), (50_000, Some(7)));
+        assert!(start.elapsed().as_secs() < 10);
     }
 
     #[test]

@@ -18,7 +18,11 @@ impl Location<'_> {
     pub fn parse(url: &str) -> Result<Location<'_>, String> {
         const CHOICES: &str = "use \"memory://\", \"shared://name\", \"redis://host\", or a URL \
             of postgresql, mysql, sqlite, memcached or mongodb";
-        let Some((scheme, rest)) = url.trim().split_once("://") else {
+        // Messages show the scheme, so what cannot be one must not pass: it may hold a password.
+        let is_scheme =
+            |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c));
+        let parts = url.trim().split_once("://").filter(|(scheme, _)| is_scheme(scheme));
+        let Some((scheme, rest)) = parts else {
             return Err(format!("the store is not a URL; {CHOICES}"));
         };
         match &*scheme.to_ascii_lowercase() {
@@ -46,5 +50,16 @@ impl Location<'_> {
                 None => Err(format!("unknown store scheme {scheme:?}; {CHOICES}")),
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistyped_scheme_does_not_show_the_password() {
+        let why = Location::parse("redis:/:hunter2@host?prefix=a://b").err().unwrap();
+        assert!(why.contains("not a URL") && !why.contains("hunter2"), "{why}");
     }
 }

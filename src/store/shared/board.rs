@@ -48,6 +48,11 @@ fn start(shared: &Shared) -> usize {
     shared.mapping.layout().bytes() as usize / 8
 }
 
+/// The word at which the chain for `name` starts.
+fn head_of(name: &[u8]) -> usize {
+    1 + Digest(0, 0).of(&Key::text(name)).1 as usize % (FIRST_ENTRY - 1)
+}
+
 impl Board {
     pub fn private() -> io::Result<Board> {
         Ok(Board { map: MmapMut::map_anon(WORDS * 8)?.into(), shared: None })
@@ -71,15 +76,16 @@ impl Board {
         system::all_as_atomics(&self.map)
     }
 
-    /// The entries from `first` on, with their names. Any content of the words is safe.
-    fn chain(&self, first: u64) -> impl Iterator<Item = (usize, Vec<u8>)> {
-        let entry = |at: usize| {
+    /// The entries of `head` from `first` on, with their names. Any content of the words is safe,
+    /// and the chain ends at an entry that does not belong in it.
+    fn chain(&self, head: usize, first: u64) -> impl Iterator<Item = (usize, Vec<u8>)> {
+        let entry = move |at: usize| {
             let [_, next, len, name @ ..] = self.words().get(at..).filter(|_| at != 0)? else {
                 return None;
             };
             let bytes = name.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes());
-            let name = bytes.take(len.load(Relaxed) as u16 as usize).collect();
-            Some((next.load(Relaxed) as usize, (at, name)))
+            let name: Vec<u8> = bytes.take(len.load(Relaxed) as u16 as usize).collect();
+            (head_of(&name) == head).then(|| (next.load(Relaxed) as usize, (at, name)))
         };
         std::iter::successors(entry(first as usize), move |(next, _)| entry(*next))
             .map(|(_, found)| found)
@@ -95,17 +101,16 @@ impl Board {
     }
 
     fn find_or_add(&self, name: &[u8]) -> Option<usize> {
-        let hash = Digest(0, 0).of(&Key::text(name)).1 as usize;
-        let head = &self.words()[1 + hash % (FIRST_ENTRY - 1)];
+        let head = head_of(name);
         let mut own = None;
         loop {
-            let first = head.load(Acquire);
-            if let Some((at, _)) = self.chain(first).find(|(_, other)| other == name) {
+            let first = self.words()[head].load(Acquire);
+            if let Some((at, _)) = self.chain(head, first).find(|(_, other)| other == name) {
                 return Some(at);
             }
             let at = *own.insert(own.or_else(|| self.write_entry(name))?);
             self.words()[at + 1].store(first, Relaxed);
-            if head.compare_exchange(first, at as u64, Release, Relaxed).is_ok() {
+            if self.words()[head].compare_exchange(first, at as u64, Release, Relaxed).is_ok() {
                 return Some(at);
             }
         }
@@ -131,18 +136,27 @@ impl Board {
 
     /// Each counter whose name starts with `prefix`, by the rest of its name.
     pub fn read(&self, prefix: &str) -> Vec<(String, u64)> {
-        let heads = self.words()[1..FIRST_ENTRY].iter().map(|head| head.load(Acquire));
+        let chain = |head: usize| self.chain(head, self.words()[head].load(Acquire));
         let reading = |(at, name): (usize, Vec<u8>)| {
             let rest = String::from_utf8_lossy(name.strip_prefix(prefix.as_bytes())?).into();
             Some((rest, self.words()[at].load(Relaxed)))
         };
-        heads.flat_map(|first| self.chain(first)).filter_map(reading).collect()
+        (1..FIRST_ENTRY).flat_map(chain).filter_map(reading).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn damage_that_loops_every_chain_is_not_followed_round() {
+        let board = Arc::new(Board::private().unwrap());
+        board.words()[..1024].iter().for_each(|word| word.store(FIRST_ENTRY as u64, Relaxed));
+        assert!(board.read("").len() <= WORDS / ALIGNMENT / 64);
+        board.counter("a b").fetch_add(1, Relaxed);
+        assert_eq!(board.read("a "), [("b".into(), 1)]);
+    }
 
     #[test]
     fn threads_that_add_the_same_names_get_the_same_counters() {
