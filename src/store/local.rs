@@ -118,6 +118,11 @@ pub fn try_take_each<S: Shards>(
 ) -> Result<(), Busy> {
     shards.before_locking();
     let mut tables = Tables::try_lock(shards, keys.iter().copied())?;
+    // Looking every key up first lets the processor wait for many cache misses at once.
+    if tables.locked.first_mut().is_some_and(|table| table.is_large()) {
+        let found = keys.iter().filter_map(|&key| tables.of(key).find(Id::new(key, rule)));
+        std::hint::black_box(found.count());
+    }
     let mut visit = Visit::new(shards, clock);
     for &key in keys {
         fits.push(visit.take(tables.of(key), rule, key, tokens, &mut ()));

@@ -127,9 +127,11 @@ fn holds(records: &[u64], at: usize, id: Id) -> bool {
         if key == id.key && rule & !LOW == id.rule && worth != DEAD)
 }
 
+/// Taking over the slot of the record that it replaces spares each lookup a cache miss.
 #[inline(always)]
-fn link(index: &mut [u32], key: u64, at: usize) -> Option<()> {
-    index[probe(index, key, |_| false)?] = (at as u32) << SLOT_TAG_BITS | u32::from(key as u8);
+fn link(index: &mut [u32], key: u64, at: usize, replaced: Option<usize>) -> Option<()> {
+    index[probe(index, key, |other| Some(other) == replaced)?] =
+        (at as u32) << SLOT_TAG_BITS | u32::from(key as u8);
     Some(())
 }
 
@@ -191,7 +193,7 @@ impl<R: Region> Table<R> {
         head.copy_from_slice(&[id.key, id.rule | len as u64, worth.0]);
         body.copy_from_slice(state);
         records[TOP] = (at + len) as u64;
-        link(index, id.key, at)?;
+        link(index, id.key, at, older)?;
         if let Some(older) = older {
             records[older + 2] = DEAD;
         }
@@ -216,6 +218,11 @@ impl<R: Region> Table<R> {
     #[inline(always)]
     pub fn is_due(&mut self, now: Micros) -> bool {
         self.0.words().get(SWEEP_AT).is_some_and(|due| now >= *due as Micros)
+    }
+
+    /// Whether a store of such shards outgrows the processor's nearer caches.
+    pub fn is_large(&mut self) -> bool {
+        self.0.words().get(TOP).is_some_and(|top| *top > 8192)
     }
 
     /// Forgets everything.

@@ -126,7 +126,7 @@ impl<R: Region> Table<R> {
         index.fill(0);
         let mut linked = Some(());
         for_each_record(records, |at, record| {
-            linked = linked.and_then(|()| link(index, record[0], at))
+            linked = linked.and_then(|()| link(index, record[0], at, None))
         })?;
         linked
     }
