@@ -7,6 +7,7 @@ python dev.py bench [PARTS]   time it beside its peers
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -63,6 +64,16 @@ def lint() -> None:
     install("test", "lint")
     run("cargo", "fmt", "--check")
     run("cargo", "clippy", "--locked", "--all-targets", "--features=python", "--", "-Dwarnings")
+    shutil.copy(ROOT / "Cargo.lock", ROOT / "fuzz")
+    run("cargo", "fmt", "--check", "--manifest-path=fuzz/Cargo.toml")
+    run(
+        "cargo",
+        "clippy",
+        "--manifest-path=fuzz/Cargo.toml",
+        "--target-dir=target",
+        "--",
+        "-Dwarnings",
+    )
     module("ruff", "format", "--check")
     module("ruff", "check")
     module("mypy", "--strict")

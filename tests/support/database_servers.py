@@ -134,6 +134,7 @@ class PostgreSQL(DatabaseServer):
     def command(self):
         (self.folder / "data/postmaster.pid").unlink(missing_ok=True)
         settings = f"-c unix_socket_directories= -c fsync={self.durable}"
+        settings += " -c dynamic_shared_memory_type=mmap"  # A kill leaves nothing in /dev/shm.
         return f"{self.program('postgres')} -D data -h 127.0.0.1 -p {{port}} {settings}"
 
     def admin(self):

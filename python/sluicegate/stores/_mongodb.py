@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextvars
+import _thread
 import os
 import threading
 import weakref
@@ -108,9 +108,13 @@ def _for_the_driver(url: Url) -> str:
 
 
 def _close(client: _Client, pid: int) -> None:
-    if os.getpid() == pid:
-        # The collector may run this in the middle of another call, whose time-out is no part of it.
-        contextvars.Context().run(client.close)
+    """The collector runs this anywhere, even inside the driver, so it hands the work on."""
+    if os.getpid() != pid:
+        return
+    if threading.main_thread().is_alive():
+        _thread.start_new_thread(client.close, ())
+    else:
+        client.close()
 
 
 class _Connection(Connection):
