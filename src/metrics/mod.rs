@@ -77,7 +77,9 @@ impl Tally {
     /// Returns the limit's label and its refusals so far, if it is time to log one.
     pub fn refuse(&self) -> Option<(&str, u64)> {
         let (count, now) = (self.refused.fetch_add(1, Relaxed) + 1, clock::uptime() as u64);
-        let next = |until| (now >= until).then_some(now + QUIET_FOR as u64);
+        // A time that is further off is from before a reboot.
+        let is_quiet = |until| (now + 1..now + 2 * QUIET_FOR as u64).contains(&until);
+        let next = |until| (!is_quiet(until)).then_some(now + QUIET_FOR as u64);
         self.quiet_until.fetch_update(Relaxed, Relaxed, next).ok().map(|_| (&*self.label, count))
     }
 }

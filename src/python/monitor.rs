@@ -9,7 +9,6 @@ use super::store::{PyStore, StoreError};
 use crate::clock::{self, Micros};
 use crate::metrics::adaptive::{Controller, Goals};
 use crate::metrics::{LATENCY_BOUNDS, Meters};
-use crate::store::Backend;
 use crate::store::shared::board::Board;
 
 /// Scales a gate's rates between `floor` and the rates as written, so that nine in ten responses
@@ -44,7 +43,7 @@ impl Adaptive {
     }
 }
 
-/// Counters that are shared by all who have opened `store`, if it is shared memory.
+/// Counters that are shared by all on this machine who have opened `store`, if it has a file.
 #[pyclass(frozen, name = "Board", module = "sluicegate._native")]
 pub struct PyBoard(Arc<Board>);
 
@@ -53,10 +52,8 @@ impl PyBoard {
     #[new]
     #[pyo3(signature = (store=None))]
     fn new(store: Option<&PyStore>) -> PyResult<Self> {
-        let board = match store.map(|store| &store.store.backend) {
-            Some(Backend::Shared(shared)) => Board::of(shared),
-            _ => Board::private(),
-        };
+        let file = store.and_then(|store| store.store.backend.file());
+        let board = file.map_or_else(Board::private, Board::of);
         let failed = |error| StoreError::new_err(format!("cannot share metrics: {error}"));
         Ok(PyBoard(board.map_err(failed)?.into()))
     }

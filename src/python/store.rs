@@ -225,6 +225,12 @@ impl PyStore {
         Ok(opened)
     }
 
+    /// Whether the processes of this machine that open it share some memory.
+    #[getter]
+    fn has_a_file(&self) -> bool {
+        self.store.backend.file().is_some()
+    }
+
     /// Whether its calls go over the network.
     #[getter]
     pub fn is_remote(&self) -> bool {

@@ -64,6 +64,15 @@ pub struct Store {
 pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
 
 impl Backend {
+    /// The shared memory that it is, or that stands in for it.
+    pub fn file(&self) -> Option<&Arc<Shared>> {
+        match self {
+            Backend::Memory(_) => None,
+            Backend::Shared(shared) => Some(shared),
+            Backend::Remote(remote) => remote.stand_in.file(),
+        }
+    }
+
     pub fn address(&self) -> usize {
         match self {
             Backend::Memory(memory) => Arc::as_ptr(memory).addr(),

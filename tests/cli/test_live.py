@@ -61,6 +61,16 @@ def test_the_command_and_the_metrics_reach_every_worker(in_redis, start, redis_u
         assert "(they have 'api', 'global')" in run("reset", "apj", "x", *where)
 
 
+@pytest.mark.parametrize("store", ["shared_url", "redis_url"])
+def test_servers_that_are_started_one_by_one_report_together(store, serve, request):
+    env = os.environ | {"SLUICEGATE_STORE": request.getfixturevalue(store)}
+    command = "gunicorn operated:wsgi -b 127.0.0.1:{port}"
+    ports = [serve(command, cwd=APPS, env=env).port for _ in range(2)]
+    assert [statuses(port, 15)[200] for port in ports] == [15, 5]
+    for port in ports:
+        assert b'{limit="api",outcome="allowed"} 20\n' in get(port, "/metrics")[1]
+
+
 def test_a_saved_policy_reaches_every_worker(start, tmp_path):
     policy = tmp_path / "limits.toml"
     policy.write_text('[limits.api]\nrate = "5/hour"\n')

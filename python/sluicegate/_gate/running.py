@@ -66,8 +66,12 @@ def store_of(master: process.Process, file: str, on_error: _OnError) -> Store:
 
 @cache
 def board_of(master: process.Process) -> Board:
+    return board_beside(store_of(master, "", "local"))
+
+
+def board_beside(store: Store) -> Board:
     try:
-        return Board(store_of(master, "", "local"))
+        return Board(store)
     except StoreError as error:
         logging.getLogger("sluicegate").warning("each worker has metrics of its own: %s", error)
         return Board()

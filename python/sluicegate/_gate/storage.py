@@ -61,10 +61,10 @@ class Storage:
     def for_app(self, app_name: str, file: str = "") -> Space:
         """Each call is for another app, which in a store of no lasting name starts fresh."""
         # Every worker makes the same apps in the same order, from the same files.
-        origin = (_calling_file(), file, app_name, *self._prefix)
         if not self.ends_with_the_app:
-            app = (*origin, "lasting", next(_apps_made[(*origin, "lasting")]))
-            return Space(self, self._open(), self._prefix, app)
+            nth = next(_apps_made[(fingerprint(self.url), app_name, *self._prefix)])
+            return Space(self, self._open(), self._prefix, (app_name, *self._prefix, nth))
+        origin = (_calling_file(), file, app_name, *self._prefix)
         store = running.store_of(process.master(), file, self._on_error)
         app = (*origin, next(_apps_made[origin]))
         return Space(self, store, app, app)
@@ -100,17 +100,20 @@ class Space:
         url = self._storage.url
         store = "" if url is None else fingerprint(str(url).strip())
         notice = Notice(name, self.locate(name)[1], store, rate, algorithm, is_global)
-        self._board.post(NOTICE + json.dumps(notice))
+        self._own_board.post(NOTICE + json.dumps(notice))
 
     @cached_property
-    def _board(self) -> Board:
+    def _own_board(self) -> Board:
         is_private = self._storage.url is None and not self._storage.ends_with_the_app
         return Board() if is_private else running.board_of(self._master)
 
     @cached_property
     def _monitor(self) -> Monitor:
         app = (self._app, os.getpid()) if process.is_test_worker() else self._app
-        return Monitor(self._store, self._board, f"{fingerprint(app)} ", self._storage.adaptive)
+        # Servers that are started one by one have only their store in common.
+        is_beside = self._storage.url is not None and self._store.has_a_file
+        board = running.board_beside(self._store) if is_beside else self._own_board
+        return Monitor(self._store, board, f"{fingerprint(app)} ", self._storage.adaptive)
 
     def _in_test(self) -> tuple[ManualClock, Store, Monitor] | None:
         if test_clock is None:
