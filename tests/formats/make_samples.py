@@ -4,7 +4,8 @@
     python make_samples.py redis-N.json redis://an-empty-server
     python make_samples.py database-N.json
 
-Each released format has its sample here, and every later release must open it whole.
+Each released format has its sample here, and every later release must open it whole. A format
+that gained overrides has a sample from before, and one with them.
 """
 
 import contextlib
@@ -42,6 +43,7 @@ def fill(store):
         for rate, algorithm in RATES:
             Limiter(rate, algorithm=algorithm, **options).consume_many(KEYS)
         clock.advance(1)
+    Limiter("1/day", **options).override("bob", "4/day")
 
 
 def write_shared(sample):
@@ -69,7 +71,6 @@ def write_database(sample):
     sample's time of writing is kept, for a test to go back to."""
     with tempfile.TemporaryDirectory() as folder:
         fill(url := f"sqlite:///{folder}/store")
-        Limiter("1/day", store=url, name="x").override("bob", "4/day")
         with contextlib.closing(sqlite3.connect(f"{folder}/store")) as file:
             rows = file.execute("SELECT id, hex(value) FROM sluicegate WHERE length(value)")
             content = {"written": int(time.time()), "values": dict(rows)}

@@ -168,10 +168,12 @@ def test_late_refunds_agree_with_private_memory(redis_url, rate, algorithm):
     assert history(redis_url) == history(None)
 
 
-def test_keys_of_format_1_open_whole(lasting):
+@pytest.mark.parametrize(("sample", "bobs_limit"), [("redis-1", 1), ("redis-1-overrides", 4)])
+def test_keys_of_format_1_open_whole(sample, bobs_limit, lasting):
     server = lasting("redis")
+    server.admin.flushall()
     for key, fields in json.loads(
-        (Path(__file__).parent / "../formats/redis-1.json").read_text()
+        (Path(__file__).parent / f"../formats/{sample}.json").read_text()
     ).items():
         server.admin.hset(
             key,
@@ -182,6 +184,7 @@ def test_keys_of_format_1_open_whole(lasting):
             rate, algorithm=algorithm, store=server.url, name="x", clock=ManualClock(START + 3)
         )
         assert [limiter.peek(1, key).remaining for key in KEYS] == [7] * len(KEYS)
+    assert Limiter("1/day", store=server.url, name="x").peek(1, "bob").limit == bobs_limit
 
 
 @pytest.mark.parametrize("framework", [Flask, FastAPI])
