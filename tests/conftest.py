@@ -1,5 +1,6 @@
 import glob
 import os
+import signal
 import sysconfig
 import uuid
 
@@ -15,6 +16,9 @@ pytest_plugins = [
     "support.database_servers",
 ]
 DATABASES = ["postgresql", "mysql", "sqlite", "memcached", "mongodb"]
+
+# A shell starts a background job with Ctrl-C ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     os.environ["PYTHON_GIL"] = "0"  # gevent would turn it on in the processes that tests start.
