@@ -483,3 +483,16 @@ def test_the_tasks_of_a_closed_loop_are_let_go():
     assert bucket.acquire()
     gc.collect()
     assert [task() for task in tasks] == [None] * 3
+
+
+def test_a_timeout_that_passes_in_real_time_ends_a_wait_on_a_manual_clock(clock):
+    limiter = Limiter("2/1ms", algorithm="weighted-counter", clock=clock)
+    limiter.consume(2)
+
+    async def main():
+        first = asyncio.create_task(limiter.aio.acquire(2))
+        await asyncio.sleep(0)
+        assert not limiter.acquire(timeout=0.01)  # It holds up the loop, and so the first.
+        assert await first
+
+    asyncio.run(main())

@@ -59,6 +59,9 @@ impl Wait {
             self.phase = Phase::Booking;
             return None;
         }
+        if !is_first && self.really_left(claim) <= 0 {
+            return Some(Verdict::Refused);
+        }
         if !is_first {
             let nth = claims.iter().position(|other| other.key == claim.key)?;
             self.phase = self.behind_others(nth, claim);

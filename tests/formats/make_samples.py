@@ -70,7 +70,7 @@ def write_database(sample):
     """Every database holds the same values. Their usage expires by this machine's clock, so the
     sample's time of writing is kept, for a test to go back to."""
     with tempfile.TemporaryDirectory() as folder:
-        fill(url := f"sqlite:///{folder}/store")
+        fill(f"sqlite:///{folder}/store")
         with contextlib.closing(sqlite3.connect(f"{folder}/store")) as file:
             rows = file.execute("SELECT id, hex(value) FROM sluicegate WHERE length(value)")
             content = {"written": int(time.time()), "values": dict(rows)}
