@@ -27,6 +27,9 @@ class Row:
     headline: str = ""
     """Its label in the README's chart, if it is there."""
 
+    most: float | None = None
+    """A target for our own figure, beside a peer."""
+
     def shown(self, figure: float) -> str:
         return f"{figure:,.{0 if figure >= 20 else 1}f} {self.unit}"
 
@@ -40,6 +43,8 @@ class Row:
             met = self.target is None or times >= self.target
             peer = f"{self.peer}: {self.shown(self.theirs)}"
             ratio, target = f"{times:,.1f}x", f"{self.target:g}x" if self.target else ""
+        if self.most:
+            met, target = self.ours <= self.most, f"{self.most:g} {self.unit}"
         return [self.work, ours, peer, ratio, target + ("" if met else " (missed)")]
 
 

@@ -17,6 +17,7 @@ from sluicegate import Limiter, TokenBucket
 from sluicegate._native import shared_path_prefixes
 
 ROOM = 2 * 10**9
+MOST_BYTES = {("token bucket", 10**6): 75, ("sliding log", 10**6): 110}
 
 
 def resident_bytes() -> int:
@@ -58,6 +59,7 @@ def rows() -> Iterator[Row]:
         theirs = in_a_fresh_process(PEER, keys)
         for kind in ("token bucket", "sliding log", "shared log"):
             size, pause, took = in_a_fresh_process(kind, keys)
-            yield Row(f"{keys:,} keys, {kind}: each", size, "B", PEER, theirs[0])
-            yield Row("... the longest call", pause, "ms", PEER, theirs[1])
+            most = MOST_BYTES.get((kind, keys))
+            yield Row(f"{keys:,} keys, {kind}: each", size, "B", PEER, theirs[0], most=most)
+            yield Row("... the longest call", pause, "ms", PEER, theirs[1], most=most and 5)
             yield Row("... `allow` of a random key", took, "ns", PEER, theirs[2])
