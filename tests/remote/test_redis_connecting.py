@@ -160,10 +160,8 @@ def test_sentinel_and_its_failover(fleet, caplog):
     )
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
     assert refuses(f"redis+sentinel://{hosts}/other", 'no master named "other"')
-    client = redis.sentinel.Sentinel([("127.0.0.1", sentinel.port)], socket_timeout=1).master_for(
-        "main"
-    )
-    stores = [f"redis+sentinel://{hosts}/main/0", client]
+    watcher = redis.sentinel.Sentinel([("127.0.0.1", sentinel.port)], socket_timeout=1)
+    stores = [f"redis+sentinel://{hosts}/main/0", watcher.master_for("main")]
     limiters = [Limiter("10/hour", store=store, name="x") for store in stores]
     assert [limiter.decide(3).remaining for limiter in limiters] == [7, 4]
     wait_for(lambda: replica.admin.dbsize() == 1)
@@ -173,6 +171,7 @@ def test_sentinel_and_its_failover(fleet, caplog):
     assert all(limiter.allow("meanwhile") for limiter in limiters)
     wait_for(lambda: [limiter.peek().remaining for limiter in limiters] == [4, 4])
     assert replica.admin.info("replication")["role"] == "master"
+    watcher.sentinels[0].close()
 
 
 def test_a_cluster_spreads_clients_and_refunds_across_slots(fleet):
