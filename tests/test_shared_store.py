@@ -229,6 +229,16 @@ def test_a_stopped_process_brings_on_error_until_it_moves_on(worker, open_limite
     ]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a lease needs its descriptor")
+def test_a_process_that_closed_its_descriptors_is_not_taken_for_dead(worker, open_limiter, path):
+    growing_no_more = "limiter.consume_many((n // 400, n % 400) for n in range(20_000))\n"
+    sleeper = worker(growing_no_more + "import os; os.closerange(3, 1000)" + HAMMER)
+    sleeper.stdout.readline()
+    stop_inside_a_lock(sleeper, path)
+    with pytest.raises(StoreError, match="stopped"):
+        open_limiter(on_error="raise").allow()
+
+
 IN_ITS_OWN_MOUNTS = """
 import os, flask, sluicegate.flask
 app = flask.Flask("app")

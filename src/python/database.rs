@@ -15,6 +15,7 @@ use super::remote::{interrupt, repeat_in_python, yielding};
 use crate::clock::Micros;
 use crate::store::database::Databases;
 use crate::store::database::driver::{Bell, Connection, Driver, Row};
+use crate::store::descriptor::CloseDetector;
 use crate::store::remote::{Failure, Task, generation};
 
 /// `databases` is a list with one for each server.
@@ -74,8 +75,13 @@ impl Driver for PyDriver {
     fn connect(&self) -> Result<Box<dyn Connection>, Failure> {
         ask(&self.database, |py| {
             let (connection, closer) = self.database.call_method0(py, "_open")?.extract(py)?;
-            let (database, made_in) = (self.database.clone(), generation());
-            Ok(Box::new(PyConnection { connection, closer: Some(closer), database, made_in }) as _)
+            Ok(Box::new(PyConnection {
+                connection,
+                closer: Some(closer),
+                database: self.database.clone(),
+                made_in: generation(),
+                closing: CloseDetector::start(),
+            }) as _)
         })
     }
 
@@ -98,6 +104,7 @@ struct PyConnection {
     closer: Option<Py<PyAny>>,
     database: Arc<Py<PyAny>>,
     made_in: u32,
+    closing: CloseDetector,
 }
 
 impl Drop for PyConnection {
@@ -105,6 +112,8 @@ impl Drop for PyConnection {
         match self.closer.take() {
             // A driver that is closed or collected in a forked child hangs up on the parent too.
             closer if self.made_in != generation() => std::mem::forget(closer),
+            // Its descriptors' numbers may be the app's by now.
+            closer if self.closing.has_fired() => std::mem::forget(closer),
             closer => yielding(|| drop(closer)),
         }
     }
@@ -170,6 +179,9 @@ impl Connection for PyConnection {
     }
 
     fn is_stale(&self) -> Result<bool, Failure> {
+        if self.closing.has_fired() {
+            return Ok(true);
+        }
         ask(&self.database, |py| self.call(intern!(py, "is_stale"), (), "a bool", Bound::is_truthy))
     }
 }

@@ -14,6 +14,7 @@ use pyo3::types::{PyBytes, PyCFunction, PyList};
 use super::database;
 use super::store::StoreError;
 use crate::key::{Digest, Key};
+use crate::store::descriptor::CloseDetector;
 use crate::store::redis::url::{self, Address, Servers, Topology, Url};
 use crate::store::redis::{Connector, Link, Redis, Sockets, Stream};
 use crate::store::remote::{Failure, Remote, Server, Task};
@@ -144,7 +145,7 @@ impl Connector for ThroughClient {
             Address::Unix(path) => (path, 0),
         };
         Python::attach(|py| match self.0.call_method1(py, "_connect", seed) {
-            Ok(socket) => Ok(Link::new(PySocket(socket))),
+            Ok(socket) => Ok(Link::new(PySocket(socket, CloseDetector::start()))),
             Err(error) if error.is_instance_of::<StoreError>(py) => {
                 Err(Failure::Misconfigured(error.value(py).to_string()))
             }
@@ -172,7 +173,16 @@ fn io_error(py: Python<'_>, error: PyErr) -> io::Error {
     described
 }
 
-struct PySocket(Py<PyAny>);
+struct PySocket(Py<PyAny>, CloseDetector);
+
+impl Drop for PySocket {
+    fn drop(&mut self) {
+        // Its descriptor's number may be the app's by now, so it must never be closed.
+        if self.1.has_fired() {
+            Python::attach(|py| std::mem::forget(self.0.clone_ref(py)));
+        }
+    }
+}
 
 impl Read for PySocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -199,6 +209,9 @@ impl Write for PySocket {
 
 impl Stream for PySocket {
     fn is_idle(&mut self) -> bool {
+        if self.1.has_fired() {
+            return false;
+        }
         Python::attach(|py| {
             let is_idle =
                 self.0.call_method0(py, intern!(py, "is_idle")).and_then(|idle| idle.is_truthy(py));

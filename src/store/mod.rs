@@ -2,6 +2,7 @@
 
 mod action;
 pub mod database;
+pub mod descriptor;
 mod failover;
 pub mod leases;
 mod local;

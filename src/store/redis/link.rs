@@ -17,6 +17,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::tls::{self, TlsOptions};
 use super::url::{Address, Login};
+use crate::store::descriptor::Checked;
 use crate::store::remote::{Failure, Task, repeat_on_a_thread};
 
 pub trait Stream: Read + Write + Send {
@@ -176,7 +177,9 @@ impl Sockets {
                 Ok(socket)
             });
             match connected {
-                Ok(socket) => return Ok(Timed { socket, timeout: self.timeout }),
+                Ok(socket) => {
+                    return Ok(Timed { socket: Checked::new(socket), timeout: self.timeout });
+                }
                 Err(error) => last_error = error,
             }
         }
@@ -226,7 +229,7 @@ fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<Vec<SocketAdd
 
 /// A socket whose reads outlast signals, but not the time-out.
 struct Timed {
-    socket: Socket,
+    socket: Checked<Socket>,
     timeout: Duration,
 }
 
@@ -258,6 +261,9 @@ impl Write for Timed {
 
 impl Stream for Timed {
     fn is_idle(&mut self) -> bool {
+        if !self.socket.is_ours() {
+            return false;
+        }
         let peeked = self
             .socket
             .set_nonblocking(true)

@@ -59,7 +59,9 @@ impl Board {
     }
 
     pub fn of(shared: &Arc<Shared>) -> io::Result<Board> {
-        let (file, start) = (&shared.file, start(shared));
+        // Taking a lease later could end the set-up lock while it is needed.
+        shared.ensure_lease()?;
+        let (file, start) = (&**shared.lease.file()?, start(shared));
         let end = (start + WORDS) as u64 * 8;
         file::while_locked_for_setup(file, || match file.metadata()?.len() < end {
             true => {
@@ -123,7 +125,8 @@ impl Board {
         let at = FIRST_ENTRY + top.min(WORDS as u64) as usize;
         let entry = self.words().get(at..at + len)?;
         if let Some(shared) = &self.shared {
-            layout::reserve(&shared.file, start(shared) + at..start(shared) + at + len).ok()?;
+            let words = start(shared) + at..start(shared) + at + len;
+            layout::reserve(shared.lease.file().ok()?.as_ref(), words).ok()?;
         }
         entry[2].store(name_len.into(), Relaxed);
         for (word, bytes) in entry[ENTRY_HEAD..].iter().zip(name.chunks(8)) {

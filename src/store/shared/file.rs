@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::layout::{self, Found, LEASES, Layout, SETUP, VERSION};
+use super::layout::{self, Found, Layout, VERSION};
+use super::lease::{self, SETUP};
+use super::system::open_private;
 use super::{DEFAULT_BYTES, Shared, system};
 use crate::store::StoreError;
 
@@ -85,7 +87,7 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
     }
     let anonymous = system::anonymous_file().and_then(|file| {
         let secret = layout::format(&file, wanted)?;
-        layout::attach(file, wanted, secret)
+        layout::attach(file, Vec::new(), wanted, secret)
     });
     let shared = Arc::new(
         anonymous.map_err(|_| StoreError(format!("cannot make a shared store: {obstacles}")))?,
@@ -118,10 +120,7 @@ pub fn remove_if_unused(path: &Path) -> io::Result<()> {
     let open = OPEN.lock();
     if open.get(path).is_none_or(|shared| shared.strong_count() == 0) {
         let file = open_private(path, false)?;
-        if system::try_claim(&file, SETUP)?
-            && !system::is_claimed(&file, LEASES)?
-            && is_at(&file, path)
-        {
+        if system::try_claim(&file, SETUP)? && !lease::is_in_use(&file)? && is_at(&file, path) {
             fs::remove_file(path)?;
         }
     }
@@ -148,8 +147,8 @@ fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Resul
             (wanted, secret)
         }
     };
-    let shared = layout::attach(file, layout, secret)?;
-    system::release(&shared.file, SETUP)?;
+    let shared = layout::attach(file, vec![path.into()], layout, secret)?;
+    system::release(&*shared.lease.file()?, SETUP)?;
     Ok(shared)
 }
 
@@ -183,8 +182,9 @@ fn keep_trying<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Res
 
 /// Whether a store that this process has open is still the whole file at `path`.
 fn is_current(shared: &Shared, path: &Path) -> bool {
-    is_at(&shared.file, path)
-        && matches!(layout::read(&shared.file), Ok(Found::Store(_, secret)) if secret == shared.secret)
+    let Ok(file) = shared.lease.file() else { return false };
+    is_at(&file, path)
+        && matches!(layout::read(&file), Ok(Found::Store(_, secret)) if secret == shared.secret)
 }
 
 fn is_at(file: &File, path: &Path) -> bool {
@@ -200,33 +200,4 @@ fn identity(file: &Metadata) -> (u64, u64) {
 #[cfg(windows)]
 fn identity(file: &Metadata) -> Option<std::time::SystemTime> {
     file.created().ok()
-}
-
-/// Opens a file that only this user can have made or written to.
-fn open_private(path: &Path, create: bool) -> io::Result<File> {
-    let mut options = File::options();
-    options.read(true).write(true).create(create).truncate(false);
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-
-        let check = |found: Metadata| {
-            let fault = match found {
-                _ if found.uid() != system::user() => "another user owns it",
-                _ if !found.is_file() || found.nlink() > 1 => "it is a link, or not a plain file",
-                _ if found.mode() & 0o077 != 0 => "other users have access to it",
-                _ => return Ok(()),
-            };
-            Err(io::Error::new(
-                ErrorKind::PermissionDenied,
-                format!("{fault}; remove it, or use another name"),
-            ))
-        };
-        // Looking first gives the clearer error, and looking again leaves no time for a swap.
-        path.symlink_metadata().map_or(Ok(()), check)?;
-        let file = options.mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
-        check(file.metadata()?).map(|()| file)
-    }
-    #[cfg(windows)]
-    options.open(path)
 }

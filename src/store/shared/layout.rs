@@ -5,8 +5,10 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::lease::{self, Lease};
 use super::system::{self, Mapping};
 use super::{Memory, Shared};
 use crate::clock::{self, Micros};
@@ -29,12 +31,6 @@ pub const NEXT_LEASE: usize = BOOT_TIME + 1;
 pub const DROPPED: usize = NEXT_LEASE + 1;
 /// On a cache line that is only read.
 pub const OVERRIDE_FLAG: usize = 16;
-
-/// File locks go on bytes far past the end of the data. This one is held to open or remove a file.
-pub const SETUP: u64 = 1 << 40;
-pub const LEASES: Range<u64> = 2 << 40..3 << 40;
-/// No process ever has this lease.
-pub const DEAD_LEASE: u32 = u32::MAX;
 
 /// Each lock has a cache line to itself.
 #[inline(always)]
@@ -127,18 +123,23 @@ pub fn reserve(file: &File, words: Range<usize>) -> io::Result<()> {
 }
 
 /// Maps a store, and takes a lease on it. The caller holds the set-up lock.
-pub fn attach(file: File, layout: Layout, secret: Digest) -> io::Result<Shared> {
+pub fn attach(
+    file: File,
+    paths: Vec<PathBuf>,
+    layout: Layout,
+    secret: Digest,
+) -> io::Result<Shared> {
     let mapping = Mapping::new(&file, layout)?;
     let words = mapping.atomics();
     // Stored times are Unix times, so after a reboot only their link to the uptime is stale.
     let boot_id = boot_id();
     let rebooted = boot_id.is_none_or(|id| id != words[BOOT_ID].load(Relaxed));
     let is_sane = (words[BOOT_TIME].load(Relaxed) as Micros).unsigned_abs() < 1 << 53;
-    if !is_sane || (rebooted && !system::is_claimed(&file, LEASES)?) {
+    if !is_sane || (rebooted && !lease::is_in_use(&file)?) {
         words[BOOT_TIME].store(clock::boot_time() as u64, Relaxed);
         for lock in (0..layout.shards).map(|shard| &words[lock(shard)]) {
             if lock.load(Relaxed) & system::HOLDER != 0 {
-                lock.store(u64::from(DEAD_LEASE) << 32, Relaxed);
+                lock.store(u64::from(lease::DEAD) << 32, Relaxed);
             }
         }
         words[BOOT_ID].store(boot_id.unwrap_or(0), Relaxed);
@@ -147,9 +148,8 @@ pub fn attach(file: File, layout: Layout, secret: Digest) -> io::Result<Shared> 
         secret,
         stand_in: Memory::new(layout.bytes()).into(),
         boot_time: words[BOOT_TIME].load(Relaxed) as Micros,
-        file,
+        lease: Lease::new(file, paths),
         mapping,
-        lease: AtomicU64::new(0),
         stalled: Default::default(),
         notices: Default::default(),
     };

@@ -1,27 +1,27 @@
 //! The store that the processes of one machine share, through a mapped file.
 //!
-//! A shard's lock is one word that names its holder's lease. A lease is a file lock on one byte,
-//! which the kernel drops when the process ends, however it ends. So taking a lock costs one
-//! atomic instruction, and a waiter can still tell a dead holder from a slow one.
+//! A shard's lock is one word that names its holder's lease, which ends when that process does.
+//! So taking a lock costs one atomic instruction, and a waiter can still tell a dead holder from a
+//! slow one.
 
 pub mod board;
 mod file;
 mod layout;
+mod lease;
 mod system;
 
-use std::fs::File;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::local::{Busy, Shards};
-use super::lock::generation;
 use super::notice::{Event, Notices};
 use super::table::{Region, Table};
 use super::{Memory, StoreError};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
 pub use file::{Opened, folders, open, open_stand_in, remove_if_unused};
-use layout::LEASES;
+use lease::Lease;
 use system::{HOLDER, Held, Mapping};
 
 pub const DEFAULT_BYTES: u64 = 48_000_000;
@@ -35,11 +35,9 @@ pub struct Shared {
     pub secret: Digest,
     /// Decides for this process while a shard is out of reach.
     pub stand_in: Arc<Memory>,
-    file: File,
     mapping: Mapping,
     boot_time: Micros,
-    /// This process's lease, below the generation of the process that took it.
-    lease: AtomicU64,
+    lease: Lease,
     /// The lock word of a holder that was given up on, or zero, and its shard.
     stalled: (AtomicU64, AtomicUsize),
     notices: Notices,
@@ -59,41 +57,23 @@ impl Shared {
         self.mapping.atomics()[layout::lock(shard)].load(Relaxed)
     }
 
-    #[inline(always)]
-    fn lease(&self) -> Option<u32> {
-        let lease = self.lease.load(Relaxed);
-        ((lease >> 32) as u32 == generation()).then_some(lease as u32)
-    }
-
     /// This process's lease. It takes one on opening the file, and again after a fork.
-    fn ensure_lease(&self) -> std::io::Result<u32> {
-        loop {
-            let before = self.lease.load(Relaxed);
-            if let Some(lease) = self.lease() {
-                return Ok(lease);
-            }
-            let next = self.mapping.atomics()[layout::NEXT_LEASE].fetch_add(1, Relaxed) as u32;
-            if next != 0
-                && next != layout::DEAD_LEASE
-                && system::try_claim(&self.file, LEASES.start + u64::from(next))?
-            {
-                let lease = u64::from(generation()) << 32 | u64::from(next);
-                let _ = self.lease.compare_exchange(before, lease, Relaxed, Relaxed);
-            }
-        }
+    fn ensure_lease(&self) -> io::Result<u32> {
+        let take = || self.lease.take(&self.mapping.atomics()[layout::NEXT_LEASE]);
+        self.lease.number().map_or_else(take, Ok)
     }
 
     #[inline(always)]
     fn acquire(&self, shard: usize, seen: u64) -> Option<Table<Locked<'_>>> {
-        let words = self.mapping.layout().shard(shard);
-        let held = self.mapping.acquire(shard, seen, self.lease()?)?;
-        Some(Table(Locked { held, file: &self.file, start: words.start, len: words.len() }))
+        let start = self.mapping.layout().shard(shard).start;
+        let held = self.mapping.acquire(shard, seen, self.lease.number()?)?;
+        Some(Table(Locked { held, shared: self, start }))
     }
 
     /// Looks at a busy shard. Frees it if its holder has died, and fails if that one has stopped.
     pub fn watch(&self, Busy(shard): Busy, vigil: &mut Vigil) -> Result<(), StoreError> {
         let failed = |error| StoreError(format!("cannot lock the shared store: {error}"));
-        let own_lease = self.ensure_lease().map_err(failed)?;
+        self.ensure_lease().map_err(failed)?;
         let (word, now) = (self.lock_word(shard), clock::uptime());
         // Time for which this process was itself stopped is not held against the holder.
         let waited = vigil.waited + (now - vigil.looked_at).min(GIVE_UP_AFTER / 8);
@@ -104,10 +84,8 @@ impl Shared {
             return Ok(());
         }
 
-        let lease = LEASES.start + (word >> 32);
-        if word >> 32 != u64::from(own_lease)
-            && !system::is_claimed(&self.file, lease..lease + 1).map_err(failed)?
-        {
+        // A holder about whom nothing can be learned may be alive.
+        if !self.lease.is_alive((word >> 32) as u32).unwrap_or(true) {
             if let Some(mut table) = self.acquire(shard, word)
                 && table.recover().is_none()
             {
@@ -180,9 +158,8 @@ impl Shards for Shared {
 
 pub struct Locked<'a> {
     held: Held<'a>,
-    file: &'a File,
+    shared: &'a Shared,
     start: usize,
-    len: usize,
 }
 
 impl Region for Locked<'_> {
@@ -194,10 +171,12 @@ impl Region for Locked<'_> {
     }
 
     fn max_words(&self) -> usize {
-        self.len
+        self.shared.mapping.layout().shard(0).len()
     }
 
     fn resize(&mut self, len: usize, kept: usize) -> bool {
-        layout::reserve(self.file, self.start + kept..self.start + len).is_ok()
+        let words = self.start + kept..self.start + len;
+        let through_the_file = || layout::reserve(&*self.shared.lease.file()?, words.clone());
+        self.shared.mapping.populate(words.clone()).unwrap_or_else(through_the_file).is_ok()
     }
 }

@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::layout::{self, FIRST_SHARD, Layout};
+use crate::store::lock::generation;
 
 /// A store's file, mapped: its header and locks as atomics, and each shard behind its lock.
 pub struct Mapping {
@@ -28,6 +30,19 @@ impl Mapping {
     #[inline(always)]
     pub fn layout(&self) -> Layout {
         self.layout
+    }
+
+    /// Gives these words memory, or fails where a first touch would raise SIGBUS. `None` if the
+    /// system has no such call.
+    pub fn populate(&self, words: Range<usize>) -> Option<io::Result<()>> {
+        #[cfg(target_os = "linux")]
+        let result =
+            self.map.advise_range(memmap2::Advice::PopulateWrite, words.start * 8, words.len() * 8);
+        #[cfg(not(target_os = "linux"))]
+        let result = Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{words:?}")));
+        Some(result).filter(
+            |result| !matches!(result, Err(error) if error.kind() == io::ErrorKind::InvalidInput),
+        )
     }
 
     #[inline(always)]
@@ -81,7 +96,72 @@ impl Drop for Held<'_> {
     }
 }
 
+/// Opens a file that only this user can have made or written to.
+pub fn open_private(path: &Path, create: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(create).truncate(false);
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+
+        let check = |found: std::fs::Metadata| {
+            let fault = match found {
+                _ if found.uid() != user() => "another user owns it",
+                _ if !found.is_file() || found.nlink() > 1 => "it is a link, or not a plain file",
+                _ if found.mode() & 0o077 != 0 => "other users have access to it",
+                _ => return Ok(()),
+            };
+            Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                format!("{fault}; remove it, or use another name"),
+            ))
+        };
+        // Looking first gives the clearer error, and looking again leaves no time for a swap.
+        path.symlink_metadata().map_or(Ok(()), check)?;
+        let file = options.mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
+        check(file.metadata()?).map(|()| file)
+    }
+    #[cfg(windows)]
+    options.open(path)
+}
+
 pub use os::*;
+
+/// A lock on one byte that lasts as long as this value or this process, whatever is closed.
+///
+/// It belongs to an open file description of its own, which only a mapping refers to. A forked
+/// child does not inherit that mapping, so it cannot keep its parent's lock alive.
+pub struct MappedLock {
+    map: Option<MmapRaw>,
+    generation: u32,
+}
+
+impl MappedLock {
+    /// `None` if the system has no such locks. It ends this process's record locks on the file.
+    #[cfg(target_os = "linux")]
+    pub fn new(file: &File, byte: u64) -> Option<MappedLock> {
+        let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+        let own = File::options().read(true).write(true).open(path).ok()?;
+        record_lock(&own, libc::F_OFD_SETLK, libc::F_WRLCK as _, byte..byte + 1).ok()?;
+        let map = MmapOptions::new().len(1).map_raw(&own).ok()?;
+        map.advise(memmap2::Advice::DontFork).ok()?;
+        Some(MappedLock { map: Some(map), generation: generation() })
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn new(_file: &File, _byte: u64) -> Option<MappedLock> {
+        None
+    }
+}
+
+impl Drop for MappedLock {
+    fn drop(&mut self) {
+        // In a forked child, something else may be mapped at that address.
+        if self.generation != generation() {
+            std::mem::forget(self.map.take());
+        }
+    }
+}
 
 /// POSIX record locks belong to a process: they end with it, and a forked child gets none.
 #[cfg(unix)]
@@ -91,7 +171,7 @@ mod os {
 
     use super::*;
 
-    fn record_lock(
+    pub(super) fn record_lock(
         file: &File,
         command: libc::c_int,
         kind: libc::c_short,
