@@ -23,7 +23,7 @@ needs_root = pytest.mark.skipif(
     not os.environ.get("CI") and (sys.platform != "linux" or os.geteuid() != 0), reason="needs root"
 )
 
-LOCKS, FIRST_SHARD = 4096, 8192
+NEXT_LEASE, LOCKS, FIRST_SHARD = 72, 4096, 8192
 
 
 @pytest.fixture
@@ -136,6 +136,38 @@ def test_a_truncated_file_starts_afresh_and_says_so(size, worker, open_limiter, 
     os.truncate(path, size)
     assert sum(open_limiter().consume_many([*range(1000)] * 6)) == 5000
     assert "damaged" in caplog.text
+
+
+def test_a_damaged_header_does_not_end_those_who_have_the_file_mapped(worker, open_limiter, path):
+    user = worker(
+        "import os, time\nlimiter.consume_many([*range(50_000)] * 5)\nprint(flush=True)\n"
+        f"while not os.path.exists('{path}-go'): time.sleep(0.01)\n"
+        "print(sum(limiter.consume_many(range(50_000))))"
+    )
+    user.stdout.readline()
+    overwrite(path, 0, b"rubbish!")
+    assert open_limiter(max_memory=65536).allow()
+    Path(f"{path}-go").touch()
+    assert (user.stdout.read(), user.wait()) == ("0\n", 0)
+
+
+OPENING_FOR_EACH_TASK = """
+import os
+for _ in range(4):
+    if os.fork() == 0:
+        admitted = sum(sluicegate.Limiter("5/hour", **options).allow() for _ in range(20_000))
+        os.write(1, b"%d " % admitted)
+        os._exit(0)
+for _ in range(4):
+    os.wait()
+"""
+
+
+def test_forked_workers_that_open_it_for_each_task_keep_one_mapping(worker, shared_url, path):
+    forking = worker(f"options = dict(store={shared_url!r}, name='x')" + OPENING_FOR_EACH_TASK)
+    assert sum(map(int, forking.stdout.read().split())) == 5
+    # Each opening of the file takes a lease, and so does each forked worker.
+    assert struct.unpack_from("=Q", path.read_bytes(), NEXT_LEASE) == (1 + 1 + 4,)
 
 
 def test_garbage_in_the_file_is_no_crash(open_limiter, path):

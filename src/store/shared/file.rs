@@ -46,8 +46,8 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
     let mut warnings = Vec::new();
     let mut obstacles = Vec::new();
     for path in &paths {
-        let known = open.get(path).and_then(Weak::upgrade);
-        let shared = match known.filter(|shared| is_current(shared, path)) {
+        let shared = match open.get(path).and_then(Weak::upgrade).filter(|it| is_current(it, path))
+        {
             Some(shared) => shared,
             None => match open_at(path, wanted, &mut warnings) {
                 Ok(shared) => Arc::new(shared),
@@ -137,11 +137,13 @@ fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Resul
                  upgrade sluicegate, or remove the file to start afresh"
             )));
         }
-        found => {
-            if matches!(found, Found::Damaged) {
-                warnings
-                    .push(format!("{} was damaged, so its limits start afresh", path.display()));
-            }
+        // Other processes may have it mapped, and shortening it would end them with SIGBUS.
+        Found::Damaged => {
+            warnings.push(format!("{} was damaged, so its limits start afresh", path.display()));
+            fs::remove_file(path)?;
+            return open_at(path, wanted, warnings);
+        }
+        Found::Nothing => {
             let secret =
                 layout::format(&file, wanted).inspect_err(|_| _ = fs::remove_file(path))?;
             (wanted, secret)

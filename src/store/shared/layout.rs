@@ -3,7 +3,7 @@
 //! Words are 64 bits, in the machine's byte order. `table` and `algorithm` describe a shard's.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -75,14 +75,10 @@ pub enum Found {
     OtherVersion(u64),
 }
 
-pub fn read(mut file: &File) -> io::Result<Found> {
+pub fn read(file: &File) -> io::Result<Found> {
     let bytes = file.metadata()?.len();
     let mut header = [0; FIXED_WORDS];
-    file.rewind()?;
-    match file.read_exact(bytemuck::bytes_of_mut(&mut header)) {
-        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
-        _ => {}
-    }
+    system::read_at(file, bytemuck::bytes_of_mut(&mut header), 0)?;
     let [magic, version, shards, shard_words, secret @ .., _] = header;
     let secret = Digest(secret[0], secret[1]);
     let layout = Layout { shards: shards as usize, shard_words: shard_words as usize };
@@ -99,9 +95,8 @@ pub fn read(mut file: &File) -> io::Result<Found> {
     })
 }
 
-/// Makes the file an empty store. The header goes in last, so a half-made file is made again.
+/// Makes an empty file a store. The header goes in last, so a half-made file counts as damaged.
 pub fn format(file: &File, layout: Layout) -> io::Result<Digest> {
-    file.set_len(0)?;
     file.set_len(layout.bytes())?;
     reserve(file, 0..FIRST_SHARD)?;
     for start in (0..layout.shards).map(|shard| layout.shard(shard).start) {

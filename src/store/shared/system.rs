@@ -209,6 +209,11 @@ mod os {
             != libc::F_UNLCK as libc::c_short)
     }
 
+    /// Forked processes share a descriptor's offset, so every read and write names its own.
+    pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+        file.read_at(bytes, offset)
+    }
+
     pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         file.write_all_at(bytes, offset)
     }
@@ -272,6 +277,10 @@ mod os {
 
     pub fn is_claimed(file: &File, bytes: Range<u64>) -> io::Result<bool> {
         Ok(!(set_lock(file, true, bytes.clone())? && set_lock(file, false, bytes)?))
+    }
+
+    pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+        file.seek_read(bytes, offset)
     }
 
     pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {

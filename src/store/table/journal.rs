@@ -4,6 +4,7 @@
 //! Whoever takes over a shard from a dead process undoes the one, finishes the other and rebuilds
 //! the index. On the heap nobody is left to take over, and the notes are skipped.
 
+use std::hint::black_box;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use super::*;
@@ -17,21 +18,26 @@ const UNDO: usize = GAP + 1;
 const SAVED: Range<usize> = UNDO + 1..UNDO + 2 + HEAD_WORDS;
 pub const JOURNAL: Range<usize> = GAP..SAVED.end;
 
-/// Writes a note after all earlier writes and before all later ones. A killed process stops
-/// between two instructions, so only the compiler could spoil that order.
 #[inline(always)]
 fn note<R: Region>(words: &mut [u64], place: usize, (high, low): (usize, usize)) {
     if R::DURABLE {
-        publish(&mut words[place], (high as u64) << 32 | low as u64);
+        publish(words, place, (high as u64) << 32 | low as u64);
     }
 }
 
+/// Writes one word after all earlier writes to `words`, and before all later ones.
+///
+/// A killed process stops between two instructions, so only the compiler could spoil that order.
+/// It may move or drop plain stores through `&mut`, even across a fence, unless their address has
+/// escaped. So the address is made to escape, and the store is volatile.
 #[inline(always)]
-fn publish(word: &mut u64, value: u64) {
+fn publish(words: &mut [u64], place: usize, value: u64) {
     #[cfg(test)]
     tests::maybe_die();
+    black_box(words.as_mut_ptr());
     compiler_fence(SeqCst);
-    *word = value;
+    // SAFETY: the pointer comes from a reference, so it is valid and aligned.
+    unsafe { std::ptr::write_volatile(&mut words[place], value) };
     compiler_fence(SeqCst);
 }
 
@@ -88,7 +94,7 @@ fn slide<R: Region>(words: &mut [u64], mut to: usize, mut from: Range<usize>) ->
 
 fn close_gap<R: Region>(words: &mut [u64], top: usize) {
     note::<R>(words, GAP, (top, words[TOP] as usize));
-    publish(&mut words[TOP], top as u64);
+    publish(words, TOP, top as u64);
     note::<R>(words, GAP, (0, 0));
 }
 
