@@ -98,12 +98,16 @@ impl Claim {
 
     /// Whether the store has anything to be told, if `leaving` frees the slots.
     pub fn is_due(&self, leaving: bool) -> bool {
-        matches!(self.settlement, Some((_, false))) || (leaving && !self.renewals.is_empty())
+        matches!(self.settlement, Some((_, false))) || (leaving && self.has_slots())
+    }
+
+    fn has_slots(&self) -> bool {
+        self.renewals.iter().any(Renewal::is_ours)
     }
 
     /// What to tell it, rule by rule.
     fn orders(&self, leaving: bool) -> impl Iterator<Item = Order> {
-        let frees_slots = leaving && !self.renewals.is_empty();
+        let frees_slots = leaving && self.has_slots();
         self.rules().iter().zip(&self.outcomes).map(move |(rule, taken)| {
             let (op, tokens) = match (rule.kind, self.settlement) {
                 (Kind::Concurrent, _) if frees_slots => {
@@ -128,6 +132,9 @@ impl Claim {
         let due = || claims.iter().filter(|claim| claim.is_due(leaving));
         let orders: SmallVec<[Order; 4]> = due().flat_map(|claim| claim.orders(leaving)).collect();
         let charges: Vec<_> = due().map(|claim| claim.as_charged()).collect();
+        if leaving {
+            due().flat_map(|claim| &claim.renewals).for_each(Renewal::prepare_to_end);
+        }
         if !charges.is_empty() {
             ask(Action::Each(&orders), &charges)?;
         }

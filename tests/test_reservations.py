@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
+from conftest import DATABASES
 from support.servers import wait_for
 from test_conformance import each_algorithm
 
@@ -199,3 +202,56 @@ def test_a_killed_process_loses_its_slots_and_a_live_one_does_not(shared_url, re
     for reservation in held:
         reservation.release()
     assert [limiter.peek().remaining for limiter in limiters] == [3] * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_frees_its_own_slots_and_not_its_parents(store):
+    code = """
+import os, sys, sluicegate
+limiter = sluicegate.Limiter("3 concurrent", store=sys.argv[1], name="x", on_error="raise")
+with limiter.reserve():
+    if os.fork() == 0:
+        with limiter.reserve():
+            sys.exit()
+    os.wait()
+    print(limiter.peek().remaining)
+print(limiter.peek().remaining)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, store], text=True) == "2\n3\n"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses signals")
+def test_a_holder_that_was_paused_past_its_lease_takes_its_slot_back(
+    shared_url, redis_url, lasting_database
+):
+    stores = [shared_url, redis_url, *(lasting_database(it).empty_url() for it in DATABASES)]
+    limiters = [Limiter("3 concurrent", store=store, name="x") for store in stores]
+
+    def free():
+        return {limiter.peek().remaining for limiter in limiters}
+
+    code = HOLD + "for reservation in held: reservation.release()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, *stores], **pipes) as holder:
+        holder.stdout.readline()
+        holder.send_signal(signal.SIGSTOP)
+        try:
+            wait_for(lambda: free() == {3})
+        finally:
+            holder.send_signal(signal.SIGCONT)
+        wait_for(lambda: free() == {2})
+    assert free() == {3}
+
+
+def test_slots_that_come_and_go_during_renewals_are_never_taken_back(redis_url):
+    """It lasts for two renewals, each of which races with the releases."""
+    limiter = Limiter("100 concurrent", store=redis_url, name="x")
+    end = time.monotonic() + 5.5
+
+    def churn(_):
+        while time.monotonic() < end:
+            limiter.reserve().release()
+
+    with limiter.reserve(), ThreadPoolExecutor(8) as pool:
+        list(pool.map(churn, range(8)))
+        assert limiter.peek().remaining == 99

@@ -271,6 +271,17 @@ def test_a_process_that_closed_its_descriptors_is_not_taken_for_dead(worker, ope
         open_limiter(on_error="raise").allow()
 
 
+def test_metrics_count_the_keys_in_a_worker_that_has_served_nothing(worker, shared_url):
+    code = f"""
+import os, sluicegate.wsgi
+gate = sluicegate.wsgi.Gate(print, default="5/hour", store={shared_url!r})
+limiter.consume_many(range(50))
+if os.fork() == 0:
+    print(gate.metrics())
+"""
+    assert "\nsluicegate_store_keys 50\n" in worker(code).stdout.read()
+
+
 IN_ITS_OWN_MOUNTS = """
 import os, flask, sluicegate.flask
 app = flask.Flask("app")

@@ -37,7 +37,8 @@ pub enum Op {
     Owe,
     /// Takes concurrency slots in this holder's name, if they fit.
     Hold(u64),
-    /// Extends this holder's lease on its slots.
+    /// Extends this holder's lease on its slots. Any tokens are slots that it holds but the store
+    /// has lost, and they count again even if they do not fit.
     Renew(u64),
 }
 

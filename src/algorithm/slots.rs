@@ -1,6 +1,7 @@
 //! Concurrency. The state is the time, then `[holder, slots, lease end]` for each process.
 //!
 //! A holder renews its lease while it has slots, so those of a process that dies come back.
+//! A receipt's mark is the holder, and how many slots it has.
 
 use super::{Op, Step, count, instant};
 use crate::clock::{Micros, NEVER, SECOND};
@@ -36,11 +37,20 @@ pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> 
     let free = entries.iter().position(|&[_, held, _]| held == 0);
     let lease_end = (now + LEASE) as u64;
     let mut changed = true;
+    let takes = match op {
+        Op::Hold(_) => fits,
+        Op::Renew(_) => own.or(free).is_some(),
+        _ => false,
+    };
     match (op, own) {
-        (Op::Hold(_), _) if fits && slots > 0 => {
+        _ if takes && slots > 0 => {
             // With no room for an entry, the slots go to another holder, whose lease ends them.
             let entry = entries.get_mut(own.or(free).unwrap_or(0))?;
-            *entry = [if entry[1] == 0 { holder } else { entry[0] }, entry[1] + slots, lease_end];
+            *entry = [
+                if entry[1] == 0 { holder } else { entry[0] },
+                entry[1].saturating_add(slots),
+                lease_end,
+            ];
         }
         (Op::Renew(_), Some(own)) => entries[own][2] = lease_end,
         (Op::Refund(_), Some(own)) => entries[own][1] = entries[own][1].saturating_sub(slots),
@@ -48,12 +58,13 @@ pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> 
     }
 
     let used = total(entries);
+    let own = entries.iter().find(|&&[id, held, _]| id == holder && held > 0);
     let outcome = Outcome {
         fits,
         remaining: rule.limit.saturating_sub(used),
         retry_after: if fits { 0 } else { room.map_or(NEVER, |_| HINT) },
         reset_after: if used > 0 { HINT } else { 0 },
-        receipt: Receipt { at: now, mark: [holder, 0, 0] },
+        receipt: Receipt { at: now, mark: [holder, own.map_or(0, |own| own[1]), 0] },
         ..Outcome::default()
     };
     let keep_for = changed.then_some(if used > 0 { LEASE } else { 0 });

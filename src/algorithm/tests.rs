@@ -298,3 +298,14 @@ fn slots_last_while_their_holder_renews_them() {
     subject.apply(LEASE - 1, Op::Renew(2), 0);
     assert_eq!([LEASE - 1, LEASE, 2 * LEASE].map(|now| subject.peek(now, 1).remaining), [1, 4, 5]);
 }
+
+#[test]
+fn a_renewal_tells_of_lost_slots_and_takes_them_back_even_over_the_limit() {
+    let mut subject = Subject::new("3 concurrent", Kind::SlidingLog);
+    subject.apply(0, Op::Hold(1), 2);
+    assert_eq!(subject.apply(1, Op::Renew(1), 0).receipt.mark[1], 2);
+    let other = subject.apply(2 * LEASE, Op::Hold(2), 3);
+    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 0).receipt.mark[1], 0);
+    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 2).receipt.mark[1], 2);
+    assert_eq!(subject.apply(2 * LEASE, Op::Refund(other.receipt), 3).remaining, 1);
+}

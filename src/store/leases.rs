@@ -1,12 +1,12 @@
 //! Keeping this process's concurrency slots from expiring. A thread runs only while it has some.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use super::lock::{PerProcess, generation};
 use super::remote::{Task, repeat_on_a_thread};
-use super::{Action, Backend, Charge, Order, Request, Store};
+use super::{Action, Backend, Charge, Order, Outcomes, Request, Store};
 use crate::algorithm::{LEASE, Op};
 use crate::clock::{self, Micros};
 use crate::decision::Outcome;
@@ -50,15 +50,29 @@ struct Slot {
     release: Order,
     /// Set once nobody is left to free it.
     release_at: Option<Micros>,
+    /// False from just before the store is told to free it.
+    is_in_use: bool,
 }
 
 /// Has a slot's lease renewed. If it is dropped without `end`, the slot is freed a lease later.
 pub struct Renewal {
     id: u64,
     held: &'static PerProcess<Held>,
+    /// The process that took the slot, unless a fork copies the store too.
+    taken_in: Option<u32>,
 }
 
 impl Renewal {
+    /// Whether the slot is this process's to free. A forked child's copy is still its parent's.
+    pub fn is_ours(&self) -> bool {
+        self.taken_in.is_none_or(|process| process == generation())
+    }
+
+    /// The caller is about to free the slot, so it must not be taken back if it is found missing.
+    pub fn prepare_to_end(&self) {
+        self.held.with(|held| held.slots.get_mut(&self.id).map(|slot| slot.is_in_use = false));
+    }
+
     /// The caller has freed the slot.
     pub fn end(self) {
         let _dropped_unlocked = self.held.with(|held| held.slots.remove(&self.id));
@@ -68,6 +82,7 @@ impl Renewal {
 
 impl Drop for Renewal {
     fn drop(&mut self) {
+        self.prepare_to_end();
         let release_at = Some(clock::uptime() + LEASE);
         self.held
             .with(|held| held.slots.get_mut(&self.id).map(|slot| slot.release_at = release_at));
@@ -80,7 +95,8 @@ impl Store {
         let server =
             self.remote().map(|remote| &remote.server).filter(|server| server.needs_python());
         let held = &HELD[usize::from(server.is_some())];
-        let renewal = Renewal { id: NEXT_ID.fetch_add(1, Relaxed), held };
+        let taken_in = (!matches!(self.backend, Backend::Memory(_))).then(generation);
+        let renewal = Renewal { id: NEXT_ID.fetch_add(1, Relaxed), held, taken_in };
         let order =
             Order { op: Op::Renew(taken.receipt.mark[0]), tokens: 0, stood_in: taken.stood_in };
         let slot = Slot {
@@ -90,6 +106,7 @@ impl Store {
             order: [order],
             release: Order::refund(taken, slots),
             release_at: None,
+            is_in_use: true,
         };
         let was_renewing = held.with(|held| {
             held.slots.insert(renewal.id, slot);
@@ -118,38 +135,81 @@ impl Store {
 
 /// Returns false if there was nothing to renew, which ends the thread.
 fn renew(held: &PerProcess<Held>) -> bool {
-    let slots: Vec<Slot> = held.with(|held| {
+    let (abandoned, leases) = held.with(|held| {
         held.is_renewing = !held.slots.is_empty();
-        let now = clock::uptime();
-        let abandoned =
-            held.slots.extract_if(|_, slot| slot.release_at.is_some_and(|at| at <= now));
-        let mut slots: Vec<_> =
-            abandoned.map(|(_, slot)| Slot { order: [slot.release], ..slot }).collect();
-        let mut seen = HashSet::new();
-        let is_new = |slot: &&Slot| {
-            seen.insert((slot.store.backend.address(), slot.key, slot.rule[0].id, slot.order))
-        };
-        slots.extend(held.slots.values().filter(is_new).cloned());
-        slots
+        (held.take_abandoned(), held.by_lease())
     });
-    let charges: Vec<_> =
-        slots.iter().map(|slot| [Charge { rules: &slot.rule, key: slot.key, tokens: 0 }]).collect();
-    let requests = slots
-        .iter()
-        .zip(&charges)
-        .map(|(slot, charges)| (&slot.store, Action::Each(&slot.order), &charges[..]));
-    let mut requests: Vec<Request> = requests.collect();
-    requests.sort_by_key(|(store, ..)| store.backend.address());
+    send(&abandoned);
+    let (renewals, ids): (Vec<Slot>, Vec<Vec<u64>>) = leases.into_iter().unzip();
     // A renewal that fails is tried again, several times, before its lease ends.
-    for group in
-        requests.chunk_by(|one, other| one.0.backend.address() == other.0.backend.address())
-    {
-        match &group[0].0.backend {
-            Backend::Remote(remote) => drop(Store::apply_together(remote, group)),
-            _ => group
-                .iter()
-                .for_each(|(store, action, charges)| drop(store.apply(*action, charges, &mut ()))),
+    let answers = send(&renewals);
+
+    // A slot that was in use both before and after its renewal must be in the store. If it is not,
+    // its lease ran out while this process was paused, or the store lost it.
+    let mut lost = Vec::new();
+    for ((renewal, ids), answer) in renewals.iter().zip(&ids).zip(answers) {
+        let Some(answer) = answer else { continue };
+        let tokens = held.with(|held| held.in_use(ids)).saturating_sub(answer.receipt.mark[1]);
+        if tokens > 0 {
+            lost.push(Slot { order: [Order { tokens, ..renewal.order[0] }], ..renewal.clone() });
         }
     }
-    !slots.is_empty()
+    if !lost.is_empty() {
+        // One of them may be freed just before it is taken back, and must then be left to expire.
+        change_holder();
+        send(&lost);
+    }
+    !(abandoned.is_empty() && renewals.is_empty())
+}
+
+impl Held {
+    /// Removes the slots that are due to be freed, and gives them the order that frees them.
+    fn take_abandoned(&mut self) -> Vec<Slot> {
+        let now = clock::uptime();
+        let due = self.slots.extract_if(|_, slot| slot.release_at.is_some_and(|at| at <= now));
+        due.map(|(_, slot)| Slot { order: [slot.release], ..slot }).collect()
+    }
+
+    /// One slot for each lease, with the ids of all the slots under that lease.
+    fn by_lease(&self) -> Vec<(Slot, Vec<u64>)> {
+        let mut leases = HashMap::new();
+        for (id, slot) in &self.slots {
+            let lease = (slot.store.backend.address(), slot.key, slot.rule[0].id, slot.order);
+            leases.entry(lease).or_insert_with(|| (slot.clone(), Vec::new())).1.push(*id);
+        }
+        leases.into_values().collect()
+    }
+
+    /// How many slots these still use.
+    fn in_use(&self, ids: &[u64]) -> u64 {
+        let slots = ids.iter().filter_map(|id| self.slots.get(id));
+        slots.filter(|slot| slot.is_in_use).map(|slot| slot.release.tokens).sum()
+    }
+}
+
+/// Sends each slot's order, in one round trip for each store. `None` is an order that failed.
+fn send(slots: &[Slot]) -> Vec<Option<Outcome>> {
+    let charges: Vec<_> =
+        slots.iter().map(|slot| [Charge { rules: &slot.rule, key: slot.key, tokens: 0 }]).collect();
+    let mut by_store: HashMap<usize, (Vec<usize>, Vec<Request>)> = HashMap::new();
+    for (nth, slot) in slots.iter().enumerate() {
+        let (places, requests) = by_store.entry(slot.store.backend.address()).or_default();
+        places.push(nth);
+        requests.push((&slot.store, Action::Each(&slot.order), &charges[nth]));
+    }
+    let apply = |(store, action, charges): &Request| {
+        let mut outcomes = Outcomes::new();
+        store.apply(*action, charges, &mut outcomes).map(|_| outcomes)
+    };
+    let mut outcomes = vec![None; slots.len()];
+    for (places, requests) in by_store.into_values() {
+        let answers = match requests[0].0.remote() {
+            Some(remote) => Store::apply_together(remote, &requests),
+            None => requests.iter().map(apply).collect(),
+        };
+        for (place, answer) in places.into_iter().zip(answers) {
+            outcomes[place] = answer.ok().and_then(|answer| answer.first().copied());
+        }
+    }
+    outcomes
 }

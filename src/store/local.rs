@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::lock::persist;
 use super::notice::{Event, Notices};
 use super::table::{Id, Region, Table, Worth};
-use super::{Action, Charge, Report};
+use super::{Action, Charge, Report, StoreError};
 use crate::algorithm::{self, MAX_FRESH_WORDS, Op, Step};
 use crate::clock::{Clock, Micros, NEVER};
 use crate::decision::Outcome;
@@ -21,6 +21,14 @@ pub const MIN_BYTES: u64 = 64 << 10;
 /// Another caller holds this shard.
 pub struct Busy(pub usize);
 
+/// How long one caller has seen a shard's lock stay the same.
+#[derive(Default)]
+pub struct Watchdog {
+    pub lock_word: u64,
+    pub looked_at: Micros,
+    pub waited: Micros,
+}
+
 pub trait Shards {
     /// Holds the shard's lock until it is dropped.
     type Locked<'a>: Region
@@ -32,6 +40,10 @@ pub trait Shards {
     /// For the part of reading the time that need not hold anyone up.
     fn before_locking(&self) {}
     fn try_lock(&self, shard: usize) -> Result<Table<Self::Locked<'_>>, Busy>;
+    /// Looks at a busy shard before the next try, and fails if its holder will not let go.
+    fn watch(&self, _: Busy, _: &mut Watchdog) -> Result<(), StoreError> {
+        Ok(())
+    }
     /// Never goes back from one holder of a shard to the next.
     fn now(&self) -> Micros;
     fn notices(&self) -> &Notices;
@@ -56,6 +68,18 @@ pub trait Shards {
 /// How many shards `bytes` are split into.
 pub fn shard_count(bytes: u64) -> usize {
     1 << (bytes / (4 * MIN_BYTES)).clamp(1, MAX_SHARDS as u64).ilog2()
+}
+
+/// Tries until no shard is busy.
+pub fn wait_for<T>(
+    shards: &impl Shards,
+    mut attempt: impl FnMut() -> Result<T, Busy>,
+) -> Result<T, StoreError> {
+    let mut watchdog = Watchdog::default();
+    persist(|| match attempt() {
+        Ok(done) => Some(Ok(done)),
+        Err(busy) => shards.watch(busy, &mut watchdog).err().map(Err),
+    })
 }
 
 /// Applies `action` to every charge or to none, unless a shard is busy. Never waits, so no order
@@ -134,12 +158,8 @@ pub fn try_take_each<S: Shards>(
 /// has stopped is left out.
 pub fn census(shards: &impl Shards, clock: &Clock) -> (u64, u64) {
     let live = (0..shards.count()).filter_map(|shard| {
-        let mut tries = 0..100;
-        let locked = || {
-            shards.try_lock(shard).ok().map(Some).or_else(|| tries.next().is_none().then_some(None))
-        };
         shards.before_locking();
-        persist(locked)?.live_records(now(shards, clock))
+        wait_for(shards, || shards.try_lock(shard)).ok()?.live_records(now(shards, clock))
     });
     (live.sum(), shards.dropped().load(Relaxed))
 }

@@ -29,12 +29,11 @@ pub use failover::OnError;
 pub use local::MIN_BYTES;
 use local::Shards;
 pub use location::Location;
-use lock::persist;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
 use remote::{Remote, answer_the_rest};
 pub use report::{Outcomes, Report, all_fit};
-use shared::{Shared, Vigil};
+use shared::Shared;
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
 const KEYS_IN_ONE_STAY: usize = 256;
@@ -153,16 +152,12 @@ impl Store {
         let outcomes = match &self.backend {
             _ if action.is_for_the_stand_in() => self.stand_in(action, charges),
             Backend::Memory(memory) => {
-                return persist(|| self.try_apply_locally(&**memory, action, charges, report).ok());
+                let attempt = || self.try_apply_locally(&**memory, action, charges, report);
+                return local::wait_for(&**memory, attempt)?;
             }
             Backend::Shared(shared) => {
-                let mut vigil = Vigil::default();
-                let waited =
-                    persist(|| match self.try_apply_locally(&**shared, action, charges, report) {
-                        Ok(fits) => Some(Ok(fits)),
-                        Err(busy) => shared.watch(busy, &mut vigil).err().map(Err),
-                    });
-                match waited {
+                let attempt = || self.try_apply_locally(&**shared, action, charges, report);
+                match local::wait_for(&**shared, attempt) {
                     Ok(fits) => return fits,
                     Err(error) => self.fail_over(error, action, charges),
                 }

@@ -343,7 +343,7 @@ local function slots(state, holder)
     return used + count
   end, function()
     others[#others + 1] = held > 0 and pack('<ddd', holder, held, lease_end) or nil
-    return holder or 0, 0, 0, LEASE, pack('<d', now) .. table.concat(others)
+    return holder or 0, held, 0, LEASE, pack('<d', now) .. table.concat(others)
   end
 end
 
@@ -376,7 +376,7 @@ while cursor <= #request do
     if tokens > 0 and (takes or (op == OWE and used <= 1e15)) then
       delay = (takes and kind == 6 and used > 0) and time_to(0) or 0
       used, changed = change(tokens, at), true
-    elseif op >= RENEW and used > 0 then
+    elseif op >= RENEW and (used > 0 or op == RENEW and tokens > 0) then
       used, changed = change(tokens, at, mark1, mark2, mark3), true
     end
     local reset_after = used > 0 and time_to(0) or 0

@@ -9,12 +9,14 @@ mod file;
 mod layout;
 mod lease;
 mod system;
+#[cfg(all(test, unix))]
+mod tests;
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::local::{Busy, Shards};
+use super::local::{Busy, Shards, Watchdog};
 use super::notice::{Event, Notices};
 use super::table::{Region, Table};
 use super::{Memory, StoreError};
@@ -43,14 +45,6 @@ pub struct Shared {
     notices: Notices,
 }
 
-/// How long one caller has seen a lock word stay the same.
-#[derive(Default)]
-pub struct Vigil {
-    word: u64,
-    looked_at: Micros,
-    waited: Micros,
-}
-
 impl Shared {
     #[inline(always)]
     fn lock_word(&self, shard: usize) -> u64 {
@@ -68,42 +62,6 @@ impl Shared {
         let start = self.mapping.layout().shard(shard).start;
         let held = self.mapping.acquire(shard, seen, self.lease.number()?)?;
         Some(Table(Locked { held, shared: self, start }))
-    }
-
-    /// Looks at a busy shard. Frees it if its holder has died, and fails if that one has stopped.
-    pub fn watch(&self, Busy(shard): Busy, vigil: &mut Vigil) -> Result<(), StoreError> {
-        let failed = |error| StoreError(format!("cannot lock the shared store: {error}"));
-        self.ensure_lease().map_err(failed)?;
-        let (word, now) = (self.lock_word(shard), clock::uptime());
-        // Time for which this process was itself stopped is not held against the holder.
-        let waited = vigil.waited + (now - vigil.looked_at).min(GIVE_UP_AFTER / 8);
-        *vigil =
-            Vigil { word, looked_at: now, waited: if word == vigil.word { waited } else { 0 } };
-        let given_up = self.is_stalled() && self.stalled.0.load(Relaxed) & HOLDER == word & HOLDER;
-        if word & HOLDER == 0 || (vigil.waited < SUSPECT_AFTER && !given_up) {
-            return Ok(());
-        }
-
-        // A holder about whom nothing can be learned may be alive.
-        if !self.lease.is_alive((word >> 32) as u32).unwrap_or(true) {
-            if let Some(mut table) = self.acquire(shard, word)
-                && table.recover().is_none()
-            {
-                table.clear();
-                self.notices.note(Event::Damaged);
-            }
-            return Ok(());
-        }
-        if !given_up && vigil.waited < GIVE_UP_AFTER {
-            return Ok(());
-        }
-        if !given_up {
-            self.stalled.1.store(shard, Relaxed);
-            if self.stalled.0.swap(word, Relaxed) == 0 {
-                self.notices.failed(STALLED.into());
-            }
-        }
-        Err(StoreError(STALLED.into()))
     }
 
     fn is_stalled(&self) -> bool {
@@ -134,6 +92,45 @@ impl Shards for Shared {
     #[inline(always)]
     fn try_lock(&self, shard: usize) -> Result<Table<Locked<'_>>, Busy> {
         self.acquire(shard, self.lock_word(shard) & !HOLDER).ok_or(Busy(shard))
+    }
+
+    /// Frees the shard if its holder has died, and fails if that one has stopped.
+    fn watch(&self, Busy(shard): Busy, watchdog: &mut Watchdog) -> Result<(), StoreError> {
+        let failed = |error| StoreError(format!("cannot lock the shared store: {error}"));
+        self.ensure_lease().map_err(failed)?;
+        let (word, now) = (self.lock_word(shard), clock::uptime());
+        // Time for which this process was itself stopped is not held against the holder.
+        let waited = watchdog.waited + (now - watchdog.looked_at).min(GIVE_UP_AFTER / 8);
+        *watchdog = Watchdog {
+            lock_word: word,
+            looked_at: now,
+            waited: if word == watchdog.lock_word { waited } else { 0 },
+        };
+        let given_up = self.is_stalled() && self.stalled.0.load(Relaxed) & HOLDER == word & HOLDER;
+        if word & HOLDER == 0 || (watchdog.waited < SUSPECT_AFTER && !given_up) {
+            return Ok(());
+        }
+
+        // A holder about whom nothing can be learned may be alive.
+        if !self.lease.is_alive((word >> 32) as u32).unwrap_or(true) {
+            if let Some(mut table) = self.acquire(shard, word)
+                && table.recover().is_none()
+            {
+                table.clear();
+                self.notices.note(Event::Damaged);
+            }
+            return Ok(());
+        }
+        if !given_up && watchdog.waited < GIVE_UP_AFTER {
+            return Ok(());
+        }
+        if !given_up {
+            self.stalled.1.store(shard, Relaxed);
+            if self.stalled.0.swap(word, Relaxed) == 0 {
+                self.notices.failed(STALLED.into());
+            }
+        }
+        Err(StoreError(STALLED.into()))
     }
 
     #[inline(always)]
