@@ -118,9 +118,27 @@ pub mod recent {
         // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
         let cycles = unsafe { std::arch::x86_64::_rdtsc() };
         if cycles.wrapping_sub(READ_AT.load(Acquire)) >= FRESH_CYCLES {
-            READING.fetch_max(super::uptime(), Relaxed);
+            ask_the_kernel();
             READ_AT.store(cycles, Release);
         }
+    }
+
+    #[inline(never)]
+    fn ask_the_kernel() {
+        READING.fetch_max(super::uptime(), Relaxed);
+    }
+
+    /// Makes sure that it is not behind the reading that another process left in `word`.
+    #[inline(always)]
+    pub fn catch_up_with(word: &AtomicU64) {
+        if word.load(Relaxed) as super::Micros > uptime() {
+            ask_the_kernel();
+        }
+    }
+
+    #[inline(always)]
+    pub fn leave_in(word: &AtomicU64) {
+        word.store(uptime() as u64, Relaxed);
     }
 
     /// Never goes back, and is no older than the last `refresh`.
@@ -132,9 +150,13 @@ pub mod recent {
 
 #[cfg(not(target_arch = "x86_64"))]
 pub mod recent {
+    use std::sync::atomic::AtomicU64;
+
     pub use super::uptime;
 
     pub fn refresh() {}
+    pub fn catch_up_with(_: &AtomicU64) {}
+    pub fn leave_in(_: &AtomicU64) {}
 }
 
 #[cfg(test)]

@@ -44,38 +44,60 @@ impl<'a> Key<'a> {
 ///
 /// Digests nest: a store's gives each limit's, and that gives its keys'. Under a secret one they
 /// are SipHash. Under [`Digest::PUBLIC`], on which all machines agree, they have to be SHA-256.
+///
+/// The third field is no part of the hash. It is 16 bits of the digest that this one was made with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Digest(pub u64, pub u64);
+pub struct Digest(pub u64, pub u64, u64);
 
 /// The bit of the first word that tells the two apart.
 const IS_PUBLIC: u64 = 1 << 8;
 
 impl Digest {
-    pub const PUBLIC: Digest = Digest(IS_PUBLIC, 0);
+    pub const PUBLIC: Digest = Digest::new(IS_PUBLIC, 0);
+
+    pub const fn new(first: u64, second: u64) -> Digest {
+        Digest(first, second, 0)
+    }
 
     pub fn random() -> Digest {
         let seeded_by_the_system = RandomState::new();
-        Digest(seeded_by_the_system.hash_one(0) & !IS_PUBLIC, seeded_by_the_system.hash_one(1))
+        Digest::new(seeded_by_the_system.hash_one(0) & !IS_PUBLIC, seeded_by_the_system.hash_one(1))
     }
 
     #[inline(always)]
     pub fn of(self, key: &Key) -> Digest {
-        if self.0 & IS_PUBLIC != 0 {
-            return self.public_of(key);
-        }
-        let hash = SipHasher13::new_with_keys(self.0, self.1 ^ key.form as u64).hash(&key.bytes);
-        Digest(hash.h1 & !IS_PUBLIC, hash.h2)
+        let (first, second) = match self.0 & IS_PUBLIC {
+            0 => secret_hash(self.0, self.1 ^ key.form as u64, &key.bytes),
+            _ => public_hash(self.0, self.1, key.form, &key.bytes),
+        };
+        Digest(first, second, self.0 >> 48)
     }
 
-    #[inline(never)]
-    fn public_of(self, key: &Key) -> Digest {
-        let mut hasher = Sha256::new();
-        for part in
-            [&self.0.to_le_bytes()[..], &self.1.to_le_bytes(), &[key.form as u8], &key.bytes]
-        {
-            hasher.update(part);
-        }
-        let [high, low, ..]: [[u8; 8]; 4] = bytemuck::cast(<[u8; 32]>::from(hasher.finalize()));
-        Digest(u64::from_le_bytes(high) | IS_PUBLIC, u64::from_le_bytes(low))
+    /// For a key's digest, the same for all keys of its limit. A full store shares its room by it.
+    #[inline(always)]
+    pub fn limit_tag(self) -> u16 {
+        self.2 as u16
     }
+
+    /// This digest, as a key of the same limit as `other`.
+    pub fn beside(self, other: Digest) -> Digest {
+        Digest(self.0, self.1, other.2)
+    }
+}
+
+/// With this as its only caller, the library's code is compiled into one piece.
+#[inline(never)]
+fn secret_hash(first: u64, second: u64, bytes: &[u8]) -> (u64, u64) {
+    let hash = SipHasher13::new_with_keys(first, second).hash(bytes);
+    (hash.h1 & !IS_PUBLIC, hash.h2)
+}
+
+#[inline(never)]
+fn public_hash(first: u64, second: u64, form: Form, bytes: &[u8]) -> (u64, u64) {
+    let mut hasher = Sha256::new();
+    for part in [&first.to_le_bytes()[..], &second.to_le_bytes(), &[form as u8], bytes] {
+        hasher.update(part);
+    }
+    let [high, low, ..]: [[u8; 8]; 4] = bytemuck::cast(<[u8; 32]>::from(hasher.finalize()));
+    (u64::from_le_bytes(high) | IS_PUBLIC, u64::from_le_bytes(low))
 }

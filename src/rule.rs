@@ -9,8 +9,8 @@ pub const DAY: Micros = 86_400 * SECOND;
 pub const WEEK: Micros = 7 * DAY;
 /// The mean month. It stands for one calendar month in a rule's span.
 pub const MONTH: Micros = 2_629_746 * SECOND;
-const MIN_SPAN: Micros = 1000;
-const MAX_SPAN: Micros = 3653 * DAY;
+pub const MIN_SPAN: Micros = 1000;
+pub const MAX_SPAN: Micros = 3653 * DAY;
 
 /// The numbers are part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,11 @@ impl Kind {
             let names = Kind::NAMES.map(|(name, _)| name).join(", ");
             format!("unknown algorithm {name:?}; use one of {names}")
         })
+    }
+
+    #[inline(always)]
+    pub fn is_log(self) -> bool {
+        matches!(self, Kind::SlidingLog | Kind::SlidingCounter)
     }
 
     pub fn is_bucket(self) -> bool {

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
-from conftest import DATABASES
+from support.database_servers import KINDS
 from support.servers import wait_for
 from test_conformance import each_algorithm
 
@@ -224,7 +224,7 @@ print(limiter.peek().remaining)
 def test_a_holder_that_was_paused_past_its_lease_takes_its_slot_back(
     shared_url, redis_url, lasting_database
 ):
-    stores = [shared_url, redis_url, *(lasting_database(it).empty_url() for it in DATABASES)]
+    stores = [shared_url, redis_url, *(lasting_database(it).empty_url() for it in KINDS)]
     limiters = [Limiter("3 concurrent", store=store, name="x") for store in stores]
 
     def free():

@@ -61,7 +61,7 @@ fn rate(nth: u8) -> &'static str {
 
 /// Spread over a table, and the same in each run.
 pub fn key(nth: u16) -> Digest {
-    Digest((u64::from(nth) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15), nth.into())
+    Digest::new((u64::from(nth) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15), nth.into())
 }
 
 impl Caller {

@@ -66,7 +66,7 @@ impl Subject {
     fn apply(&mut self, op: Op, tokens: u64) -> Option<()> {
         let before = self.peek(0, tokens)?;
         let step = algorithm::step(&self.rule, &mut self.state, self.now, op, tokens, true)?;
-        if step.cramped {
+        if step.needs_repack {
             self.state = algorithm::repack(&self.rule, &mut self.state, self.now)?;
         }
         let (outcome, after) = (step.outcome, self.peek(0, tokens)?);

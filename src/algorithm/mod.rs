@@ -16,6 +16,7 @@ use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt};
 use crate::rule::{Kind, MAX_AMOUNT, Rule};
 
+pub use log::{coarse, portable, shortcut};
 pub use slots::LEASE;
 pub use window::bounds as window_bounds;
 
@@ -48,7 +49,7 @@ pub struct Step {
     /// Set if the state changed: how long it must now be kept.
     pub keep_for: Option<Micros>,
     /// The state should go through [`repack`] before the next step.
-    pub cramped: bool,
+    pub needs_repack: bool,
 }
 
 /// One key's usage under one rule, brought up to the present.
@@ -60,7 +61,7 @@ trait Meter<'a>: Sized {
     fn time_to(&self, level: u64) -> Micros;
     fn take(&mut self, tokens: u64);
     fn refund(&mut self, tokens: u64, receipt: Receipt);
-    /// Returns whether the state is cramped.
+    /// Returns whether the state needs a repack.
     fn save(self) -> bool;
 
     /// What a receipt needs besides the time, or else the figures that the drop-in modules report.
@@ -168,7 +169,7 @@ fn step_with<'a, M: Meter<'a>>(
         outcome.receipt = Receipt { at: now, mark: meter.mark() };
     }
     let keep_for = changed.then(|| meter.keep_for());
-    Some(Step { outcome, keep_for, cramped: changed && meter.save() })
+    Some(Step { outcome, keep_for, needs_repack: changed && meter.save() })
 }
 
 /// Far past any real time or count, yet safe to add up.

@@ -68,7 +68,7 @@ pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> 
         ..Outcome::default()
     };
     let keep_for = changed.then_some(if used > 0 { LEASE } else { 0 });
-    Some(Step { outcome, keep_for, cramped: entries.iter().all(|entry| entry[1] > 0) })
+    Some(Step { outcome, keep_for, needs_repack: entries.iter().all(|entry| entry[1] > 0) })
 }
 
 /// The same state, with room for more holders.

@@ -9,21 +9,21 @@ use crate::rule::{DAY, MAX_AMOUNT};
 
 /// One key under one rule, held as a store would hold it.
 #[derive(Clone)]
-struct Subject {
-    rule: Rule,
-    state: Vec<u64>,
+pub struct Subject {
+    pub rule: Rule,
+    pub state: Vec<u64>,
 }
 
 impl Subject {
-    fn new(rate: &str, kind: Kind) -> Subject {
+    pub fn new(rate: &str, kind: Kind) -> Subject {
         let rule = rate::parse(rate, kind).unwrap().remove(0);
         Subject { state: vec![0; fresh_words(&rule)], rule }
     }
 
-    fn apply(&mut self, now: Micros, op: Op, tokens: u64) -> Outcome {
+    pub fn apply(&mut self, now: Micros, op: Op, tokens: u64) -> Outcome {
         let step = step(&self.rule, &mut self.state, now, op, tokens, true).unwrap();
         assert!(step.keep_for.is_none_or(|keep_for| keep_for >= step.outcome.reset_after));
-        if step.cramped {
+        if step.needs_repack {
             self.state = repack(&self.rule, &mut self.state, now).unwrap();
         }
         step.outcome
@@ -276,7 +276,10 @@ fn a_damaged_time_neither_shuts_a_key_out_nor_gives_a_wait_below_zero() {
         let mut sound = Subject::new(rate, kind);
         (0..5).for_each(|nth| _ = sound.apply(now + nth, Op::Take, 1));
         let longest = if kind == Kind::HitCounter { NEVER } else { 2 * sound.rule.span };
-        let times = (0..sound.state.len()).filter(|place| sound.state[*place] >= DAY as u64);
+        // A log's shape is no time, and damage to it is reported.
+        let is_shape = |place| sound.rule.kind.is_log() && place == HEAD_WORDS - 1;
+        let times = (0..sound.state.len())
+            .filter(|&place| sound.state[place] >= DAY as u64 && !is_shape(place));
         for (place, time) in times.flat_map(|place| [(place, 0), (place, 1 << 58)]) {
             let mut damaged = sound.clone();
             damaged.state[place] = time;

@@ -1,25 +1,86 @@
 //! Python values as keys.
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyInt, PyString, PyTuple, PyType};
 
 use super::args::wrong_type;
+use super::fastcall;
+use super::key_text::Text;
 use crate::http::address;
 use crate::key::{Digest, Key};
 
 const MAX_NESTING: usize = 16;
+const BATCH: usize = 64;
+
+/// The classes from the standard library that can be keys.
+struct Classes {
+    uuid: Py<PyType>,
+    ipv4: Py<PyType>,
+    ipv6: Py<PyType>,
+}
+
+fn classes(py: Python<'_>) -> PyResult<&Classes> {
+    static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
+    CLASSES.get_or_try_init(py, || {
+        let class =
+            |module, name| PyResult::Ok(py.import(module)?.getattr(name)?.cast_into()?.unbind());
+        Ok(Classes {
+            uuid: class("uuid", "UUID")?,
+            ipv4: class("ipaddress", "IPv4Address")?,
+            ipv6: class("ipaddress", "IPv6Address")?,
+        })
+    })
+}
 
 /// The digest of `value` as a key of `limit`.
 #[inline(always)]
 pub fn digest(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest> {
-    if let Ok(text) = value.cast_exact::<PyString>()
-        && let Ok(text) = text.to_str()
-    {
-        return Ok(limit.of(&Key::text(text.as_bytes())));
+    match plain_text(value) {
+        Some(text) => Ok(limit.of(&text)),
+        None => digest_other(limit, value),
     }
-    digest_other(limit, value)
+}
+
+/// The same with no error, which keeps the result in registers.
+#[inline(always)]
+pub fn digest_if_valid(limit: Digest, value: &Bound<'_, PyAny>) -> Option<Digest> {
+    match plain_text(value) {
+        Some(text) => Some(limit.of(&text)),
+        None => digest_other(limit, value).ok(),
+    }
+}
+
+#[inline(always)]
+fn plain_text<'a>(value: &'a Bound<'_, PyAny>) -> Option<Key<'a>> {
+    fastcall::utf8(value.cast_exact().ok()?).map(Key::text)
+}
+
+/// The digests of many keys.
+pub fn digests<'py>(
+    limit: Digest,
+    mut keys: impl Iterator<Item = PyResult<Bound<'py, PyAny>>>,
+) -> PyResult<Vec<Digest>> {
+    let (mut digests, mut batch) =
+        (Vec::with_capacity(keys.size_hint().0.min(1 << 20)), Vec::with_capacity(BATCH));
+    loop {
+        // Taking the references first lets the processor wait for many cache misses at once.
+        for key in keys.by_ref().take(BATCH) {
+            batch.push(key?);
+        }
+        let is_last = batch.len() < BATCH;
+        for key in batch.drain(..) {
+            match plain_text(&key) {
+                Some(text) => digests.push(limit.of(&text)),
+                None => digests.push(digest_other(limit, &key)?),
+            }
+        }
+        if is_last {
+            return Ok(digests);
+        }
+    }
 }
 
 #[inline(never)]
@@ -29,7 +90,31 @@ fn digest_other(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest> {
     {
         return Ok(limit.of(&Key::text(itoa::Buffer::new().format(number).as_bytes())));
     }
+    if let Some(text) = standard_text(value)? {
+        return Ok(limit.of(&Key::text(text.bytes())));
+    }
     Ok(limit.of(&if value.is_none() { Key::ABSENT } else { key(value, 0)? }))
+}
+
+/// The text of a UUID or an address. `None` for any other value, and where only `str()` knows it.
+#[inline(always)]
+fn standard_text(value: &Bound<'_, PyAny>) -> PyResult<Option<Text>> {
+    if value.is_none() || value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyBytes>() {
+        return Ok(None);
+    }
+    let (py, class) = (value.py(), value.get_type_ptr().cast());
+    let Classes { uuid, ipv4, ipv6 } = classes(py)?;
+    // An address's public ways to give its number are Python code, and cost as much as a decision.
+    let number = intern!(py, "_ip");
+    Ok(if class == uuid.as_ptr() {
+        Some(Text::of_uuid(value.getattr(intern!(py, "int"))?.extract()?))
+    } else if class == ipv4.as_ptr() {
+        Some(Text::of_ipv4(value.getattr(number)?.extract()?))
+    } else if class == ipv6.as_ptr() && value.getattr(intern!(py, "_scope_id"))?.is_none() {
+        Text::of_ipv6(value.getattr(number)?.extract()?)
+    } else {
+        None
+    })
 }
 
 /// The same on a gate, where an address is a client's and matches no other key.
@@ -42,7 +127,6 @@ pub fn client_digest(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest
 
 /// A number, a UUID or an address is the same key as its text.
 pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
-    static UUID: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = value.py();
     if let Ok(text) = value.cast::<PyString>() {
         Ok(match text.to_str() {
@@ -70,7 +154,9 @@ pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
             Err(_) => py.get_type::<PyInt>().call_method1("__repr__", (value,))?.extract()?,
         };
         Ok(Key::text(digits.into_bytes()))
-    } else if is_address(value)? || value.is_instance(UUID.import(py, "uuid", "UUID")?)? {
+    } else if let Some(text) = standard_text(value)? {
+        Ok(Key::text(text.bytes().to_vec()))
+    } else if is_address(value)? || value.is_instance(classes(py)?.uuid.bind(py))? {
         Ok(Key::text(value.str()?.to_str()?.as_bytes().to_vec()))
     } else {
         Err(wrong_type("a key", "a str, bytes, int, UUID, IP address or a tuple of them", value))
@@ -78,9 +164,7 @@ pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
 }
 
 fn is_address(value: &Bound<'_, PyAny>) -> PyResult<bool> {
-    static V4: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    static V6: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let (py, class) = (value.py(), value.get_type());
-    Ok(class.is_subclass(V4.import(py, "ipaddress", "IPv4Address")?)?
-        || class.is_subclass(V6.import(py, "ipaddress", "IPv6Address")?)?)
+    let Classes { ipv4, ipv6, .. } = classes(py)?;
+    Ok(class.is_subclass(ipv4.bind(py))? || class.is_subclass(ipv6.bind(py))?)
 }

@@ -31,8 +31,10 @@ pub struct Limiter {
     pub rules: Arc<[Rule]>,
     pub digest: Digest,
     no_key: Digest,
-    keep_gil: bool,
+    pub keep_gil: bool,
     has_slots: bool,
+    /// Whether a take needs only the key: no slot, no server, and no clock to call.
+    takes_locally: bool,
     /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
     entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
@@ -54,6 +56,7 @@ impl Limiter {
         let digest =
             store.store.limit_digest(&Key::text(options.name.unwrap_or_default().into_bytes()));
         Ok(Limiter {
+            takes_locally: store.needs_no_python() && !rate::has_slots(&rules),
             store,
             has_slots: rate::has_slots(&rules),
             entered: rate::has_slots(&rules).then(|| PyList::empty(py).unbind()),
@@ -102,7 +105,22 @@ impl Limiter {
         )
     }
 
-    /// One copy of the fastest path serves every method that returns a bool.
+    /// The key's digest, if it is valid and `try_take_locally` may be used.
+    #[inline(always)]
+    pub fn digest_if_local(&self, key: AnyKey) -> Option<Digest> {
+        match key {
+            _ if !self.takes_locally => None,
+            Some(key) => key::digest_if_valid(self.digest, key),
+            None => Some(self.no_key),
+        }
+    }
+
+    /// `None`, with nothing spent, if it has to wait or the key has an override.
+    #[inline(always)]
+    pub fn try_take_locally(&self, tokens: u64, key: Digest) -> Option<bool> {
+        self.store.store.try_take_locally(Charge { rules: &self.rules, key, tokens })
+    }
+
     #[inline(never)]
     fn take(&self, py: Python<'_>, tokens: u64, key: AnyKey) -> PyResult<bool> {
         self.apply(py, Action::Take, tokens, self.digest_of(key)?, &mut ())
@@ -203,19 +221,13 @@ impl Limiter {
     ) -> PyResult<Bound<'py, PyList>> {
         let py = keys.py();
         self.check_slots(Action::Take)?;
-        let mut digests = Vec::new();
-        if let Ok(keys) = keys.cast_exact::<PyList>() {
-            digests.reserve(keys.len());
-            for key in keys {
-                digests.push(key::digest(self.digest, &key)?);
-            }
+        let digests = if let Ok(keys) = keys.cast_exact::<PyList>() {
+            key::digests(self.digest, keys.iter().map(Ok))?
         } else if keys.is_instance_of::<PyString>() || keys.is_instance_of::<PyBytes>() {
             return Err(wrong_type("keys", "a collection of keys", keys));
         } else {
-            for key in keys.try_iter()? {
-                digests.push(key::digest(self.digest, &key?)?);
-            }
-        }
+            key::digests(self.digest, keys.try_iter()?)?
+        };
         self.store.read_clock(py)?;
         let store = &self.store.store;
         let fits =

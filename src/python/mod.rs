@@ -10,7 +10,9 @@ mod compat;
 mod database;
 mod decision;
 mod errand;
+mod fastcall;
 mod key;
+mod key_text;
 mod limiter;
 mod monitor;
 mod options;
@@ -55,6 +57,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         let py = module.py();
+        super::fastcall::install(py)?;
         let [policy, command] = super::cli::modules(py)?;
         let all = [policy, command, super::client::module(py)?, super::compat::module(py)?];
         let imported = py.import("sys")?.getattr("modules")?;

@@ -101,11 +101,13 @@ impl Monitor {
         self.meters.read()
     }
 
-    /// On a local store, the records that it holds and the live ones that it has dropped.
-    fn census(&self, py: Python<'_>) -> PyResult<Option<(u64, u64)>> {
+    /// On a local store: the records that it holds, the logs that it has coarsened, and the live
+    /// records that it has dropped.
+    fn census(&self, py: Python<'_>) -> PyResult<Option<(u64, u64, u64)>> {
         let store = self.store.get();
         store.read_clock(py)?;
-        Ok(py.detach(|| store.store.census()))
+        let census = py.detach(|| store.store.census());
+        Ok(census.map(|(records, evicted)| (records, evicted.coarsened, evicted.dropped)))
     }
 
     fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> Result<(), pyo3::PyTraverseError> {

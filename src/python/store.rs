@@ -128,6 +128,12 @@ impl PyStore {
         })
     }
 
+    /// Whether it is local, and on a clock that need not be called.
+    #[inline(always)]
+    pub fn needs_no_python(&self) -> bool {
+        self.callable.is_none() && !self.is_remote()
+    }
+
     /// Runs work that may wait for the store, while other threads go on.
     pub fn wait_for<T: Send>(
         &self,

@@ -124,7 +124,7 @@ impl Trial {
         let Some(step) = algorithm::step(rule, state, time, op, 1, false) else {
             return Outcome::default();
         };
-        if step.cramped
+        if step.needs_repack
             && let Some(roomier) = algorithm::repack(rule, state, time)
         {
             *state = roomier.into();

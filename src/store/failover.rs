@@ -63,8 +63,9 @@ impl Store {
         };
         let store = Store { backend, ..self.clone() };
         // A remote store's digests are no secret, so clients could crowd them into one shard.
-        let rekeyed =
-            |key: Digest| store.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1])));
+        let rekeyed = |key: Digest| {
+            store.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).beside(key)
+        };
         let charges: SmallVec<[Charge; 2]> =
             charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();
         let mut outcomes = Outcomes::new();

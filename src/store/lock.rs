@@ -5,20 +5,37 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
-
-use parking_lot::{Mutex, MutexGuard};
 
 /// One for each shard, so that a caller can hold all of a store.
 const STRIPES: usize = super::local::MAX_SHARDS;
 
 /// Everything shares these few. That keeps an idle limiter small, and lets a fork find them all.
-static LOCKS: [Padded; STRIPES] = [const { Padded(Mutex::new(())) }; STRIPES];
+static LOCKS: [Lock; STRIPES] = [const { Lock(AtomicBool::new(false)) }; STRIPES];
 static GENERATION: AtomicU32 = AtomicU32::new(1);
 
-#[repr(align(128))]
-struct Padded(Mutex<()>);
+/// With nobody parked there is nobody to wake, so unlocking is a plain store.
+#[repr(align(64))]
+struct Lock(AtomicBool);
+
+/// Unlocks when it is dropped.
+struct Held(&'static Lock);
+
+impl Lock {
+    #[inline(always)]
+    fn try_lock(&'static self) -> Option<Held> {
+        (!self.0.swap(true, Acquire)).then(|| Held(self))
+    }
+}
+
+impl Drop for Held {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.0.store(false, Release);
+    }
+}
 
 /// A value under one of the locks.
 pub struct Striped<T> {
@@ -31,7 +48,7 @@ unsafe impl<T: Send> Sync for Striped<T> {}
 
 pub struct Guard<'a, T> {
     value: &'a mut T,
-    _lock: MutexGuard<'static, ()>,
+    _lock: Held,
 }
 
 impl<T> Striped<T> {
@@ -42,7 +59,7 @@ impl<T> Striped<T> {
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let lock = LOCKS[usize::from(self.stripe) % STRIPES].0.try_lock()?;
+        let lock = LOCKS[usize::from(self.stripe) % STRIPES].try_lock()?;
         // SAFETY: this value's lock is held, and the guard keeps it as long as the reference.
         Some(Guard { value: unsafe { &mut *self.value.get() }, _lock: lock })
     }
@@ -56,6 +73,31 @@ impl<T: Default> Default for Striped<T> {
     fn default() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         Striped::new(MADE.fetch_add(1, Relaxed) as usize, T::default())
+    }
+}
+
+/// Values under one lock each, so that a caller can hold any set of them.
+pub struct Stripes<T>(Box<[UnsafeCell<T>]>);
+
+// SAFETY: each value is reached only through `try_lock`, and so by one thread at a time.
+unsafe impl<T: Send> Sync for Stripes<T> {}
+
+impl<T: Default> Stripes<T> {
+    pub fn new(count: usize) -> Self {
+        watch_forks();
+        Stripes((0..count).map(|_| UnsafeCell::default()).collect())
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline(always)]
+    pub fn try_lock(&self, nth: usize) -> Option<Guard<'_, T>> {
+        let (value, lock) = (self.0.get(nth)?, LOCKS[nth % STRIPES].try_lock()?);
+        // SAFETY: this value's lock is held, and the guard keeps it as long as the reference.
+        Some(Guard { value: unsafe { &mut *value.get() }, _lock: lock })
     }
 }
 
@@ -123,11 +165,10 @@ fn watch_forks() {
     #[cfg(unix)]
     {
         extern "C" fn before() {
-            LOCKS.iter().for_each(|lock| std::mem::forget(persist(|| lock.0.try_lock())));
+            LOCKS.iter().for_each(|lock| std::mem::forget(persist(|| lock.try_lock())));
         }
         extern "C" fn in_parent() {
-            // SAFETY: `before` took each lock on this thread, and forgot its guard.
-            LOCKS.iter().for_each(|lock| unsafe { lock.0.force_unlock() });
+            LOCKS.iter().for_each(|lock| drop(Held(lock)));
         }
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);

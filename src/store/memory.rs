@@ -1,11 +1,12 @@
 //! The store in this process's own memory.
 
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::MmapMut;
 
 use super::local::{self, Busy, Shards};
-use super::lock::{Guard, Striped};
+use super::lock::{Guard, Stripes};
 use super::notice::Notices;
 use super::table::{self, Region, Table};
 use crate::clock::{self, Micros};
@@ -14,17 +15,16 @@ use crate::key::Digest;
 pub const DEFAULT_BYTES: u64 = 256_000_000;
 /// Larger shards get a mapping of their own, whose untouched pages cost nothing, which grows in
 /// place, and which goes back to the system when it is freed.
-const MAX_VEC_WORDS: usize = 2048;
+const MAX_VEC_WORDS: usize = 1024;
 
 pub struct Memory {
     pub secret: Digest,
     pub max_bytes: u64,
     notices: Notices,
-    dropped: AtomicU64,
-    override_flag: AtomicU64,
+    evictions: [AtomicU64; 2],
     boot_time: Micros,
     shard_words: usize,
-    shards: Box<[Striped<Option<Box<Heap>>>]>,
+    shards: Stripes<Option<Box<Heap>>>,
 }
 
 impl Memory {
@@ -34,11 +34,10 @@ impl Memory {
             secret: Digest::random(),
             max_bytes,
             notices: Notices::default(),
-            dropped: AtomicU64::new(0),
-            override_flag: AtomicU64::new(0),
+            evictions: Default::default(),
             boot_time: clock::boot_time(),
             shard_words: (max_bytes / 8 / count as u64).min(table::MAX_WORDS as u64) as usize,
-            shards: (0..count).map(|shard| Striped::new(shard, None)).collect(),
+            shards: Stripes::new(count),
         }
     }
 }
@@ -48,19 +47,17 @@ impl Shards for Memory {
 
     #[inline(always)]
     fn count(&self) -> usize {
-        self.shards.len()
+        self.shards.count()
     }
 
     #[inline(always)]
     fn try_lock(&self, shard: usize) -> Result<Table<Locked<'_>>, Busy> {
-        let guard = self.shards[shard].try_lock().ok_or(Busy(shard))?;
-        let heap = guard.map(|heap| &mut **heap.get_or_insert_default());
-        Ok(Table(Locked { heap, max_words: self.shard_words }))
-    }
-
-    #[inline(always)]
-    fn before_locking(&self) {
-        clock::recent::refresh();
+        let guard = self.shards.try_lock(shard).ok_or(Busy(shard))?;
+        let heap = guard.map(
+            #[inline(always)]
+            |heap| &mut **heap.get_or_insert_default(),
+        );
+        Ok(Table(Locked { heap, shard, max_words: self.shard_words }))
     }
 
     #[inline(always)]
@@ -73,26 +70,59 @@ impl Shards for Memory {
         &self.notices
     }
 
-    fn dropped(&self) -> &AtomicU64 {
-        &self.dropped
-    }
-
-    #[inline(always)]
-    fn override_flag(&self) -> &AtomicU64 {
-        &self.override_flag
+    fn evictions(&self) -> [&AtomicU64; 2] {
+        self.evictions.each_ref()
     }
 }
 
-#[derive(Default)]
+/// A shard's words. A decision reaches them without asking what kind of memory they are in.
 struct Heap {
-    small: Vec<u64>,
-    mapped: Option<MmapMut>,
-    /// The most words of `mapped` that have been in use.
-    touched: usize,
+    words: NonNull<[u64]>,
+    owner: Owner,
+}
+
+enum Owner {
+    Vec(#[expect(dead_code, reason = "it is only held")] Vec<u64>),
+    Mapping(#[expect(dead_code, reason = "it is only held")] MmapMut),
+}
+
+// SAFETY: `words` points only into `owner`, which may be sent.
+unsafe impl Send for Heap {}
+
+impl Default for Heap {
+    fn default() -> Heap {
+        Heap::small(0)
+    }
+}
+
+impl Heap {
+    fn small(len: usize) -> Heap {
+        let mut words = vec![0; len];
+        Heap { words: words.as_mut_slice().into(), owner: Owner::Vec(words) }
+    }
+
+    fn mapped(shard: usize, max_words: usize) -> Option<Heap> {
+        // Otherwise every header would fall in one set of the cache, which holds only a few.
+        let start = 8 * shard;
+        let mut mapping = MmapMut::map_anon((start + max_words) * 8).ok()?;
+        // A huge page would make a small shard take two megabytes.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::NoHugePage);
+        let words: &mut [u64] = bytemuck::cast_slice_mut(&mut mapping);
+        Some(Heap { words: (&mut words[start..]).into(), owner: Owner::Mapping(mapping) })
+    }
+
+    #[inline(always)]
+    fn words(&mut self) -> &mut [u64] {
+        // SAFETY: the owner keeps the memory in place as long as `self` lives, and is never used
+        // to reach it, so this is the only reference.
+        unsafe { self.words.as_mut() }
+    }
 }
 
 pub struct Locked<'a> {
     heap: Guard<'a, Heap>,
+    shard: usize,
     max_words: usize,
 }
 
@@ -101,35 +131,25 @@ impl Region for Locked<'_> {
 
     #[inline(always)]
     fn words(&mut self) -> &mut [u64] {
-        match &mut *self.heap {
-            Heap { mapped: Some(mapped), .. } => bytemuck::cast_slice_mut(mapped),
-            Heap { small, .. } => small,
-        }
+        self.heap.words()
     }
 
     fn max_words(&self) -> usize {
         self.max_words
     }
 
-    fn resize(&mut self, len: usize, kept: usize) -> bool {
-        if self.heap.mapped.is_some() && len > self.heap.touched / 2 {
-            self.heap.touched = self.heap.touched.max(len);
+    fn resize(&mut self, from: usize, to: usize) -> bool {
+        if from < to && matches!(self.heap.owner, Owner::Mapping(_)) {
             return true;
         }
-        let mut heap = Heap { touched: len, ..Heap::default() };
-        if len <= MAX_VEC_WORDS {
-            heap.small = vec![0; len];
-        } else if let Ok(mapped) = MmapMut::map_anon(self.max_words * 8) {
-            // A huge page would make a small shard take two megabytes.
-            #[cfg(target_os = "linux")]
-            let _ = mapped.advise(memmap2::Advice::NoHugePage);
-            heap.mapped = Some(mapped);
-        } else {
-            return false;
-        }
-        let old = &mut std::mem::replace(&mut *self.heap, heap);
-        let old = old.mapped.as_deref().map_or(&*old.small, bytemuck::cast_slice);
-        self.words()[..kept].copy_from_slice(&old[..kept]);
+        let heap = match to {
+            ..=MAX_VEC_WORDS => Some(Heap::small(to)),
+            _ => Heap::mapped(self.shard, self.max_words),
+        };
+        let Some(mut heap) = heap else { return false };
+        let kept = from.min(to);
+        heap.words()[..kept].copy_from_slice(&self.heap.words()[..kept]);
+        *self.heap = heap;
         true
     }
 }

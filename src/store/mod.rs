@@ -34,9 +34,10 @@ use notice::Notices;
 use remote::{Remote, answer_the_rest};
 pub use report::{Outcomes, Report, all_fit};
 use shared::Shared;
+pub use table::Evicted;
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
-const KEYS_IN_ONE_STAY: usize = 256;
+const KEYS_IN_A_BATCH: usize = 256;
 
 #[derive(Debug)]
 pub struct StoreError(pub String);
@@ -107,16 +108,38 @@ impl Store {
         charges: &[Charge],
         report: &mut impl Report,
     ) -> Option<bool> {
-        match &self.backend {
-            Backend::Memory(memory) if !memory.has_overrides() && action.heeds_overrides() => {
+        let usual = match &self.backend {
+            _ if !action.heeds_overrides() => None,
+            Backend::Memory(memory) => {
                 local::try_apply(&**memory, &self.clock, action, charges, report).ok()
             }
-            _ => self.try_apply_elsewhere(action, charges, report),
+            Backend::Shared(shared) => {
+                shared.check_for_recovery();
+                local::try_apply(&**shared, &self.clock, action, charges, report).ok()
+            }
+            Backend::Remote(_) => None,
+        };
+        usual.or_else(|| self.try_apply_in_general(action, charges, report))
+    }
+
+    /// The usual take, for a caller that has refreshed the recent time. `None`, with nothing spent,
+    /// if the store is remote or busy, or the key has an override.
+    #[inline(always)]
+    pub fn try_take_locally(&self, charge: Charge) -> Option<bool> {
+        match &self.backend {
+            Backend::Memory(memory) => {
+                local::try_take(&**memory, &self.clock, charge, &mut ()).ok()
+            }
+            Backend::Shared(shared) => {
+                shared.check_for_recovery();
+                local::try_take(&**shared, &self.clock, charge, &mut ()).ok()
+            }
+            Backend::Remote(_) => None,
         }
     }
 
     #[inline(never)]
-    fn try_apply_elsewhere<R: Report>(
+    fn try_apply_in_general<R: Report>(
         &self,
         action: Action,
         charges: &[Charge],
@@ -190,27 +213,25 @@ impl Store {
                 .into_iter()
                 .collect();
         }
-        for keys in keys.chunks(KEYS_IN_ONE_STAY) {
-            let in_one_stay = match (&self.backend, rules) {
-                (Backend::Memory(memory), [rule]) if !memory.has_overrides() => {
-                    local::try_take_each(&**memory, &self.clock, rule, keys, tokens, &mut fits)
-                        .is_ok()
+        for batch in keys.chunks(KEYS_IN_A_BATCH) {
+            let done = match &self.backend {
+                Backend::Memory(memory) => {
+                    local::take_each(&**memory, &self.clock, rules, batch, tokens, &mut fits)
                 }
-                (Backend::Shared(shared), [rule]) if !shared.has_overrides() => {
-                    local::try_take_each(&**shared, &self.clock, rule, keys, tokens, &mut fits)
-                        .is_ok()
+                Backend::Shared(shared) => {
+                    local::take_each(&**shared, &self.clock, rules, batch, tokens, &mut fits)
                 }
-                _ => false,
+                Backend::Remote(_) => 0,
             };
-            for &key in keys.iter().filter(|_| !in_one_stay) {
+            for &key in &batch[done..] {
                 fits.push(self.apply(Action::Take, &[Charge { rules, key, tokens }], &mut ())?);
             }
         }
         Ok(fits)
     }
 
-    /// On a local store, the records that it holds and the live ones that it has dropped.
-    pub fn census(&self) -> Option<(u64, u64)> {
+    /// On a local store, the records that it holds and all that it has evicted.
+    pub fn census(&self) -> Option<(u64, Evicted)> {
         match &self.backend {
             Backend::Memory(memory) => Some(local::census(&**memory, &self.clock)),
             Backend::Shared(shared) => Some(local::census(&**shared, &self.clock)),

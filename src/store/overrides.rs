@@ -1,7 +1,7 @@
 //! Keys that have a rate of their own. A store keeps its text, and each process parses that.
 //!
-//! A local store is asked before each call. A remote one is told which text the caller went by,
-//! and if that is out of date it changes nothing and answers with the text that it has.
+//! A store turns a call back, with nothing changed, if a key has an override that the call did not
+//! go by. The caller then reads the text, or is sent it, and calls again.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,9 +9,8 @@ use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
-use super::local::{self, Busy, Shards};
+use super::local::{self, Blocked, Busy, Shards};
 use super::lock::Striped;
-use super::table::Id;
 use super::{Action, Charge, Report, Store, StoreError, leases};
 use crate::clock::Clock;
 use crate::key::Digest;
@@ -122,7 +121,7 @@ impl Store {
         self.overridden(action, charges, charges.iter().map(|charge| known.text(charge.key)))
     }
 
-    /// `local::try_apply`, for a store that may have overrides.
+    /// `local::try_apply`, by the overrides of any keys that have them.
     pub(super) fn try_apply_locally(
         &self,
         shards: &impl Shards,
@@ -133,32 +132,35 @@ impl Store {
         if let Action::Override(text) = action {
             return try_override(shards, &self.clock, charges[0].key, text);
         }
-        if !shards.has_overrides() {
-            return local::try_apply(shards, &self.clock, action, charges, report).map(Ok);
+        let mut call = Overridden { action, overrides: Overrides::new() };
+        loop {
+            let applied =
+                local::try_apply(shards, &self.clock, call.action, &call.charges(charges), report);
+            match applied {
+                Ok(fits) => {
+                    report.note_overrides(call.overrides);
+                    return Ok(Ok(fits));
+                }
+                Err(Blocked::Busy(busy)) => return Err(busy),
+                Err(Blocked::ByAnOverride) => {}
+            }
+            let texts = charges.iter().map(|charge| try_read_override(shards, charge.key));
+            let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
+            call = match self.overridden(action, charges, texts) {
+                Ok(call) => call,
+                Err(error) => return Ok(Err(error)),
+            };
         }
-        let texts = charges.iter().map(|charge| try_read_override(shards, charge.key));
-        let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
-        let call = match self.overridden(action, charges, texts) {
-            Ok(call) => call,
-            Err(error) => return Ok(Err(error)),
-        };
-        let fits =
-            local::try_apply(shards, &self.clock, call.action, &call.charges(charges), report)?;
-        report.note_overrides(call.overrides);
-        Ok(Ok(fits))
     }
 }
 
-/// Where a key's override lies: in its shard, but out of the way of a reset.
-fn override_place(key: Digest) -> Digest {
-    Digest(!key.0, key.1)
+/// An override's state is its text, padded with zeros.
+pub(super) fn text_of(state: &[u64]) -> Arc<str> {
+    String::from_utf8_lossy(bytemuck::cast_slice(state)).trim_end_matches('\0').into()
 }
 
-/// An override's state is its text, padded with zeros.
 fn try_read_override(shards: &impl Shards, key: Digest) -> Result<Option<Arc<str>>, Busy> {
-    let mut table = shards.try_lock(local::shard_of(shards, key))?;
-    let text = table.read(Id::of_no_rule(override_place(key))).map(bytemuck::cast_slice);
-    Ok(text.map(|text| String::from_utf8_lossy(text).trim_end_matches('\0').into()))
+    Ok(shards.try_lock(local::shard_of(shards, key))?.override_of(key).map(text_of))
 }
 
 fn try_override<S: Shards>(
@@ -167,16 +169,14 @@ fn try_override<S: Shards>(
     key: Digest,
     text: &str,
 ) -> Result<Result<bool, StoreError>, Busy> {
-    shards.before_locking();
-    let mut table = shards.try_lock(local::shard_of(shards, key))?;
+    let (mut table, now) = local::try_open(shards, clock, local::shard_of(shards, key))?;
     if text.is_empty() {
-        table.forget(override_place(key));
+        table.end_override(key);
         return Ok(Ok(true));
     }
-    shards.override_flag().store(1, Relaxed);
     let mut state = vec![0; text.len().div_ceil(8).max(3)];
     bytemuck::cast_slice_mut(&mut state)[..text.len()].copy_from_slice(text.as_bytes());
-    let dropped = table.pin(Id::of_no_rule(override_place(key)), &state, local::now(shards, clock));
+    let stored = table.put_override(key, &state, now).map(|evicted| shards.count_evicted(evicted));
     let full = "the store has no room for another override; end some, or raise max_memory";
-    Ok(dropped.map(|keys| shards.count_evicted(keys)).map(|()| true).ok_or(StoreError(full.into())))
+    Ok(stored.map(|()| true).ok_or(StoreError(full.into())))
 }

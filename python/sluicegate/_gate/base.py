@@ -41,6 +41,7 @@ class BaseGate(ABC, Generic[App]):
         key: OfRequest | None = None,
         store: object = None,
         name: str | None = None,
+        max_memory: int | None = None,
         trusted_proxies: _Proxies | None = None,
         headers: Iterable[str] = ("ietf-6", "x"),
         on_limit: Callable[[Any, Decision], Any] | None = None,
@@ -50,7 +51,7 @@ class BaseGate(ABC, Generic[App]):
         adaptive: Adaptive | None = None,
         enabled: bool = True,
     ) -> None:
-        self._storage = Storage(store, check_name(name), clock, on_error, adaptive)
+        self._storage = Storage(store, check_name(name), clock, on_error, adaptive, max_memory)
         self._options = HttpOptions(trusted_proxies, headers)
         self._key = keys.client_address if key is None else self._as_callable(key)
         check_callable("key", self._key, "request")

@@ -52,10 +52,15 @@ def families(monitors: list[Monitor]) -> Iterator[Family]:
         ],
     )
     if monitors and (census := monitors[-1].census()):
+        keys, coarsened, dropped = census
         about = "Keys in a local store, once for each rule."
-        yield Family("sluicegate_store_keys", "gauge", about, [("", {}, census[0])])
+        yield Family("sluicegate_store_keys", "gauge", about, [("", {}, keys)])
+        about = "Exact logs that a full local store has made coarser."
+        yield Family(
+            "sluicegate_store_logs_coarsened", "counter", about, [("_total", {}, coarsened)]
+        )
         about = "Live keys that a full local store has dropped."
-        yield Family("sluicegate_store_keys_dropped", "counter", about, [("_total", {}, census[1])])
+        yield Family("sluicegate_store_keys_dropped", "counter", about, [("_total", {}, dropped)])
     if readings and (cut := readings[-1].get("adaptive cut")) is not None:
         about = "The share of each rate that is in force."
         yield Family("sluicegate_adaptive_scale", "gauge", about, [("", {}, (10**6 - cut) / 1e6)])

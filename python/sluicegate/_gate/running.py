@@ -18,7 +18,7 @@ from sluicegate._native import Board, Store, StoreError, remove_if_unused, share
 if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
 
-# The digit is the format version, so that workers of two releases never meet in one file.
+# It stays the same from release to release, so that usage lasts through a reload that upgrades.
 _STORE_NAME = "running-app-1{}.{}.{}.{}"
 _ANY_STORE_NAME = "running-app-[0-9]*.[0-9]*.[0-9]*.[0-9]*"
 
@@ -37,6 +37,8 @@ class Notice(NamedTuple):
     algorithm: str | None
     is_global: bool | None
     """Whether its key is `everyone`, if that is known."""
+    file: str = ""
+    """Which of the app's files it is in, if it is in the app's own shared memory."""
 
 
 def fingerprint(value: object) -> str:
@@ -44,29 +46,35 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def running_apps() -> Iterator[tuple[process.Process, str]]:
-    """The master of each of this user's apps on this machine, and its shared memory's URL."""
+def url_of(master: process.Process, file: str = "") -> str:
+    return f"shared://{_STORE_NAME.format(file, *master)}"
+
+
+def running_apps() -> Iterator[process.Process]:
+    """The master of each of this user's apps on this machine."""
     for prefix, path, master in _app_files():
         if path == prefix + _STORE_NAME.format("", *master) and master.is_seen_running():
-            yield master, f"shared://{path.removeprefix(prefix)}"
+            yield master
 
 
 @cache
-def store_of(master: process.Process, file: str, on_error: _OnError) -> Store:
+def store_of(
+    master: process.Process, file: str, on_error: _OnError, max_memory: int | None
+) -> Store:
     name = _STORE_NAME.format(file, *master)
     _remove_stores_of_ended_apps(but=name)
     try:
-        store = Store(store=f"shared://{name}", on_error=on_error)
+        store = Store(store=url_of(master, file), on_error=on_error, max_memory=max_memory)
     except StoreError as error:
         logging.getLogger("sluicegate").warning("each worker counts by itself: %s", error)
-        return Store(on_error=on_error)
+        return Store(on_error=on_error, max_memory=max_memory)
     atexit.register(_remove_own_store, master, name)
     return store
 
 
 @cache
 def board_of(master: process.Process) -> Board:
-    return board_beside(store_of(master, "", "local"))
+    return board_beside(store_of(master, "", "local", None))
 
 
 def board_beside(store: Store) -> Board:
@@ -94,5 +102,7 @@ def _remove_stores_of_ended_apps(but: str) -> None:
 
 def _remove_own_store(master: process.Process, name: str) -> None:
     for prefix in shared_path_prefixes() if os.getpid() == master.pid else ():
-        with contextlib.suppress(OSError):
-            os.unlink(prefix + name)
+        # A file of an earlier format has a successor beside it.
+        for path in [prefix + name, *glob.glob(glob.escape(prefix + name) + "@*")]:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

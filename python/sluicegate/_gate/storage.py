@@ -43,6 +43,7 @@ class Storage:
         clock: Callable[[], float] | None,
         on_error: _OnError,
         adaptive: Adaptive | None = None,
+        max_memory: int | None = None,
     ) -> None:
         if not isinstance(adaptive, Adaptive | None):
             raise TypeError(
@@ -54,9 +55,12 @@ class Storage:
         self.ends_with_the_app = url is None and clock is None
         self.clock = clock
         self.url = url
+        self.max_memory = max_memory
         self._prefix = () if name is None else (name,)
         self._on_error = on_error
         self._checked = self._open()  # Bad options need not wait for an app.
+        # A file has one size, so gates share one only if they ask for the same.
+        self.file = "" if max_memory is None else f"-{int(max_memory)}"
 
     def for_app(self, app_name: str, file: str = "") -> Space:
         """Each call is for another app, which in a store of no lasting name starts fresh."""
@@ -65,12 +69,16 @@ class Storage:
             nth = next(_apps_made[(fingerprint(self.url), app_name, *self._prefix)])
             return Space(self, self._open(), self._prefix, (app_name, *self._prefix, nth))
         origin = (_calling_file(), file, app_name, *self._prefix)
-        store = running.store_of(process.master(), file, self._on_error)
+        store = running.store_of(
+            process.master(), file + self.file, self._on_error, self.max_memory
+        )
         app = (*origin, next(_apps_made[origin]))
         return Space(self, store, app, app)
 
     def _open(self) -> Store:
-        return Store(store=self.url, clock=self.clock, on_error=self._on_error)
+        return Store(
+            store=self.url, clock=self.clock, on_error=self._on_error, max_memory=self.max_memory
+        )
 
 
 class Space:
@@ -99,7 +107,9 @@ class Space:
     def announce(self, name: str, rate: str | None, algorithm: str | None, is_global: bool) -> None:
         url = self._storage.url
         store = "" if url is None else fingerprint(str(url).strip())
-        notice = Notice(name, self.locate(name)[1], store, rate, algorithm, is_global)
+        notice = Notice(
+            name, self.locate(name)[1], store, rate, algorithm, is_global, self._storage.file
+        )
         self._own_board.post(NOTICE + json.dumps(notice))
 
     @cached_property
@@ -119,7 +129,9 @@ class Space:
         if test_clock is None:
             return None
         if self._for_test is None or self._for_test[0] is not test_clock:
-            store = Store(clock=self._storage.clock or test_clock)
+            store = Store(
+                clock=self._storage.clock or test_clock, max_memory=self._storage.max_memory
+            )
             self._for_test = test_clock, store, Monitor(store, Board(), "", self._storage.adaptive)
         return self._for_test
 

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sluicegate._gate.running import NOTICE, Notice, fingerprint, running_apps
+from sluicegate._gate.running import NOTICE, Notice, fingerprint, running_apps, url_of
 from sluicegate._native import Board, Budget, HttpOptions, Monitor, Rate, Store
 
 
@@ -100,10 +100,14 @@ def _announced(pid: int | None) -> Iterator[tuple[int, str, Notice]]:
     def tuples(value: Any) -> Any:
         return tuple(map(tuples, value)) if isinstance(value, list) else value
 
-    for master, url in running_apps():
+    for master in running_apps():
         if pid in (None, master.pid):
-            posts = sorted(Board(Store(store=url)).read(NOTICE), key=lambda post: post[1])
-            yield from ((master.pid, url, Notice(*tuples(json.loads(text)))) for text, _ in posts)
+            posts = sorted(
+                Board(Store(store=url_of(master))).read(NOTICE), key=lambda post: post[1]
+            )
+            for text, _ in posts:
+                limit = Notice(*tuples(json.loads(text)))
+                yield master.pid, url_of(master, limit.file), limit
 
 
 def _in_named_store(arguments: argparse.Namespace) -> tuple[str, Notice]:

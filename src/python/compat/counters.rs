@@ -240,7 +240,7 @@ impl Counters {
         {
             self.follow_generation(py, store, Action::Peek, 0)?;
         }
-        let root = Digest(self.root.0, self.root.1 ^ self.generation.load(Relaxed) << 8);
+        let root = Digest::new(self.root.0, self.root.1 ^ self.generation.load(Relaxed) << 8);
         let key = root.of(&Key::text(&*text));
         if text.capacity() <= 4096 {
             text.clear();

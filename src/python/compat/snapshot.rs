@@ -66,9 +66,9 @@ pub fn restore(py: Python<'_>, ledger: &Ledger, snapshot: Snapshot) -> PyResult<
         let kind = kind.ok_or_else(|| PyValueError::new_err("this pickle is damaged"))?;
         ledger.time.follow(|| PyResult::Ok(at.saturating_mul(1000)))?;
         let measure = measure(kind, MAX_AMOUNT, span)?;
-        ledger.take(py, &ledger.told, &measure, Digest(key_0, key_1), tokens, &mut ())?;
+        ledger.take(py, &ledger.told, &measure, Digest::new(key_0, key_1), tokens, &mut ())?;
     }
-    Ok((Digest(root_0, root_1), generation))
+    Ok((Digest::new(root_0, root_1), generation))
 }
 
 /// Returns the number of keys that were in use.

@@ -105,6 +105,6 @@ impl<'a> Contender<'a> {
     }
 
     fn plea_name(&self) -> String {
-        hex(Digest(!self.key.0, self.key.1))
+        hex(Digest::new(!self.key.0, self.key.1))
     }
 }

@@ -1,6 +1,6 @@
 //! One key's usage and override, and applying a call to them.
 
-use crate::algorithm::{self, Op};
+use crate::algorithm::{self, Op, portable};
 use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
 use crate::rule::{DAY, Kind, Rule};
@@ -97,15 +97,19 @@ impl Draft {
         let given_time = given_time.filter(|_| rule.kind != Kind::Concurrent);
         let time = given_time.unwrap_or(now);
         let known = states.iter().position(|state| state.rule_id == rule.id);
-        let mut words = known.map_or_else(
-            || vec![0; algorithm::fresh_words(rule)],
-            |known| states[known].words.clone(),
-        );
+        let mut words = match known.map(|known| &states[known].words) {
+            Some(words) if rule.kind.is_log() => portable::read(rule, words)?,
+            Some(words) => words.clone(),
+            None => vec![0; algorithm::fresh_words(rule)],
+        };
         let step = algorithm::step(rule, &mut words, time, op, tokens, true)?;
         let is_worth_keeping = known.is_some() || step.outcome.reset_after > 0;
         if let Some(keep_for) = step.keep_for.filter(|_| is_worth_keeping) {
-            if step.cramped {
+            if step.needs_repack {
                 words = algorithm::repack(rule, &mut words, time)?;
+            }
+            if rule.kind.is_log() {
+                words = portable::write(&mut words)?;
             }
             let margin = given_time.map_or(SECOND, |_| MARGIN_FOR_A_GIVEN_CLOCK);
             let expires = now.saturating_add(keep_for).saturating_add(margin);

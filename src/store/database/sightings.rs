@@ -66,10 +66,10 @@ mod tests {
     fn a_flood_of_keys_is_bounded_and_a_busy_key_outlasts_it() {
         let row = Some(Row { value: vec![0; 1000], version: Vec::new() });
         let sighting = || Sighting { row: row.clone(), ..Sighting::default() };
-        let (mut sightings, busy) = (Sightings::default(), Digest(1, 0));
+        let (mut sightings, busy) = (Sightings::default(), Digest::new(1, 0));
         sightings.keep(busy, sighting());
         for nth in 0..50_000 {
-            sightings.keep(Digest(0, nth), sighting());
+            sightings.keep(Digest::new(0, nth), sighting());
             let known = sightings.take(busy);
             assert!(known.row.is_some());
             sightings.keep(busy, known);

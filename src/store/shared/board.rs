@@ -50,7 +50,7 @@ fn start(shared: &Shared) -> usize {
 
 /// The word at which the chain for `name` starts.
 fn head_of(name: &[u8]) -> usize {
-    1 + Digest(0, 0).of(&Key::text(name)).1 as usize % (FIRST_ENTRY - 1)
+    1 + Digest::new(0, 0).of(&Key::text(name)).1 as usize % (FIRST_ENTRY - 1)
 }
 
 impl Board {

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::layout::{self, Found, Layout, VERSION};
 use super::lease::{self, SETUP};
 use super::system::open_private;
+use super::upgrade::{self, Old};
 use super::{DEFAULT_BYTES, Shared, system};
 use crate::store::StoreError;
 
@@ -120,20 +121,32 @@ pub fn remove_if_unused(path: &Path) -> io::Result<()> {
     let open = OPEN.lock();
     if open.get(path).is_none_or(|shared| shared.strong_count() == 0) {
         let file = open_private(path, false)?;
-        if system::try_claim(&file, SETUP)? && !lease::is_in_use(&file)? && is_at(&file, path) {
+        if system::try_claim(&file, SETUP)?
+            && !lease::is_in_use(&file)?
+            && is_at(&file, path)
+            && !upgrade::successors(path).iter().any(|it| is_in_use(it))
+        {
+            upgrade::remove_successors(path);
             fs::remove_file(path)?;
         }
     }
     Ok(())
 }
 
+fn is_in_use(path: &Path) -> bool {
+    open_private(path, false).and_then(|file| lease::is_in_use(&file)).unwrap_or(false)
+}
+
 fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Result<Shared> {
     let file = lock_for_setup(path)?;
-    let (layout, secret) = match layout::read(&file)? {
-        Found::Store(layout, secret) => (layout, secret),
+    let shared = match layout::read(&file)? {
+        Found::Store(layout, secret) => layout::attach(file, vec![path.into()], layout, secret)?,
+        Found::Format1(layout, secret) => {
+            Old { path, file, layout, secret }.open_successor(wanted, warnings)?
+        }
         Found::OtherVersion(version) => {
             return Err(io::Error::other(format!(
-                "it has format version {version}, and this release reads {VERSION}; \
+                "it has format version {version}, and this release reads up to {VERSION}; \
                  upgrade sluicegate, or remove the file to start afresh"
             )));
         }
@@ -144,17 +157,17 @@ fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Resul
             return open_at(path, wanted, warnings);
         }
         Found::Nothing => {
+            upgrade::remove_successors(path);
             let secret =
                 layout::format(&file, wanted).inspect_err(|_| _ = fs::remove_file(path))?;
-            (wanted, secret)
+            layout::attach(file, vec![path.into()], wanted, secret)?
         }
     };
-    let shared = layout::attach(file, vec![path.into()], layout, secret)?;
     system::release(&*shared.lease.file()?, SETUP)?;
     Ok(shared)
 }
 
-fn lock_for_setup(path: &Path) -> io::Result<File> {
+pub(super) fn lock_for_setup(path: &Path) -> io::Result<File> {
     keep_trying(|| {
         let file = open_private(path, true)?;
         Ok((system::try_claim(&file, SETUP)? && is_at(&file, path)).then_some(file))
@@ -182,10 +195,12 @@ fn keep_trying<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Res
     Err(io::Error::new(ErrorKind::TimedOut, "another process has stopped while opening it"))
 }
 
-/// Whether a store that this process has open is still the whole file at `path`.
+/// Whether a store that this process has open is still the whole file at `path`, or its successor.
 fn is_current(shared: &Shared, path: &Path) -> bool {
     let Ok(file) = shared.lease.file() else { return false };
-    is_at(&file, path)
+    let is_successor =
+        || path.exists() && upgrade::successors(path).iter().any(|it| is_at(&file, it));
+    (is_at(&file, path) || is_successor())
         && matches!(layout::read(&file), Ok(Found::Store(_, secret)) if secret == shared.secret)
 }
 

@@ -6,11 +6,13 @@
 
 pub mod board;
 mod file;
+mod format_1;
 mod layout;
 mod lease;
 mod system;
 #[cfg(all(test, unix))]
 mod tests;
+mod upgrade;
 
 use std::io;
 use std::sync::Arc;
@@ -135,7 +137,7 @@ impl Shards for Shared {
 
     #[inline(always)]
     fn now(&self) -> Micros {
-        self.boot_time + clock::uptime()
+        self.boot_time + clock::recent::uptime()
     }
 
     #[inline(always)]
@@ -143,13 +145,8 @@ impl Shards for Shared {
         &self.notices
     }
 
-    fn dropped(&self) -> &AtomicU64 {
-        &self.mapping.atomics()[layout::DROPPED]
-    }
-
-    #[inline(always)]
-    fn override_flag(&self) -> &AtomicU64 {
-        &self.mapping.atomics()[layout::OVERRIDE_FLAG]
+    fn evictions(&self) -> [&AtomicU64; 2] {
+        [layout::COARSENED, layout::DROPPED].map(|word| &self.mapping.atomics()[word])
     }
 }
 
@@ -171,8 +168,12 @@ impl Region for Locked<'_> {
         self.shared.mapping.layout().shard(0).len()
     }
 
-    fn resize(&mut self, len: usize, kept: usize) -> bool {
-        let words = self.start + kept..self.start + len;
+    /// A file's memory is never given back.
+    fn resize(&mut self, from: usize, to: usize) -> bool {
+        if to <= from {
+            return false;
+        }
+        let words = self.start + from..self.start + to;
         let through_the_file = || layout::reserve(&*self.shared.lease.file()?, words.clone());
         self.shared.mapping.populate(words.clone()).unwrap_or_else(through_the_file).is_ok()
     }

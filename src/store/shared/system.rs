@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::layout::{self, FIRST_SHARD, Layout};
+use crate::clock::recent;
 use crate::store::lock::generation;
 
 /// A store's file, mapped: its header and locks as atomics, and each shard behind its lock.
@@ -56,16 +57,18 @@ impl Mapping {
     #[inline(always)]
     pub fn acquire(&self, shard: usize, seen: u64, lease: u32) -> Option<Held<'_>> {
         assert!(shard < self.layout.shards);
-        let (lock, range) = (&self.atomics()[layout::lock(shard)], self.layout.shard(shard));
+        let [lock, time] = [0, 1].map(|word| &self.atomics()[layout::lock(shard) + word]);
+        let range = self.layout.shard(shard);
         lock.compare_exchange(seen, u64::from(lease) << 32 | seen & !HOLDER, Acquire, Relaxed)
             .ok()?;
+        recent::catch_up_with(time);
         // SAFETY: the layout keeps shards apart and inside the mapping, and any bits are valid
         // words. Every user of the file takes this lock first, and `Held` keeps it meanwhile.
         let words = unsafe {
             let start = self.map.as_mut_ptr().cast::<u64>().add(range.start);
             std::slice::from_raw_parts_mut(start, range.len())
         };
-        Some(Held { words, lock, released: u64::from((seen as u32).wrapping_add(1)) })
+        Some(Held { words, lock, time, released: u64::from((seen as u32).wrapping_add(1)) })
     }
 }
 
@@ -79,6 +82,8 @@ pub fn all_as_atomics(map: &MmapRaw) -> &[AtomicU64] {
 pub struct Held<'a> {
     words: &'a mut [u64],
     lock: &'a AtomicU64,
+    /// The last holder's time, which the next one must not be behind.
+    time: &'a AtomicU64,
     released: u64,
 }
 
@@ -92,6 +97,7 @@ impl Held<'_> {
 impl Drop for Held<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        recent::leave_in(self.time);
         self.lock.store(self.released, Release);
     }
 }

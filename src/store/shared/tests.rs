@@ -68,6 +68,7 @@ fn take(shared: &Shared, keys: &[u8], tokens: u64) -> Result<Vec<u64>, StoreErro
     let mut outcomes = Outcomes::new();
     local::wait_for(shared, || {
         local::try_apply(shared, &Clock::Steady, Action::Take, &charges, &mut outcomes)
+            .map_err(|_| Busy(0))
     })?;
     Ok(outcomes.iter().map(|outcome| LIMIT - outcome.remaining).collect())
 }

@@ -1,45 +1,52 @@
 //! One shard of a local store: a hash table in plain words, the same on the heap and in a file.
 //!
 //! ```text
-//! [ header | records, in the order that they came | free | index ]
-//!                                                TOP    END
+//! [ header | records | index | records added since the last sweep | free ]
+//!                                                                TOP    END
 //! ```
 //!
-//! Records are only ever appended. When the room runs out, or half of them are due to expire, a
-//! sweep closes the gaps, resizes the shard and rebuilds the index.
+//! A record holds its whole state, so a decision reads one slot of the index and one record. A
+//! state that outgrows its record moves to a new one at the top, and leaves a gap. A sweep closes
+//! the gaps, drops what has expired and builds a new index. If the shard is full it also evicts.
 //!
 //! The words may have been written by anyone, so every offset is checked, and `None` means that
 //! they do not hold together.
 
+mod evict;
+mod index;
 mod journal;
+mod record;
 mod sweep;
 #[cfg(test)]
 mod tests;
 
+use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use crate::clock::Micros;
 use crate::key::Digest;
-use crate::rule::Rule;
+pub use evict::Evicted;
+pub use index::MAX_WORDS;
+pub use journal::Open;
+pub use record::{Id, Usage, Visit};
 
 /// Where the records end.
 const TOP: usize = 0;
-/// Where the room for records ends. Zero in a shard that has never been used.
+/// How many words have memory behind them. Zero in a shard that has never been used.
 const END: usize = 1;
-const SWEEP_AT: usize = 2;
-const HEADER_WORDS: usize = journal::JOURNAL.end;
-
-/// A record is `[key, rule and length, expiry and share, state...]`.
-const RECORD_HEAD: usize = 3;
-const MIN_RECORD: usize = RECORD_HEAD + 3;
-/// The length and the share are the low bits of their words.
-const LOW: u64 = 0xffff;
-/// In place of the expiry and share. It reads as having expired long ago.
-const DEAD: u64 = 1 << 63;
-
-/// An index slot is a record's offset above eight bits of its key, or zero.
-const SLOT_TAG_BITS: u32 = 8;
-pub const MAX_WORDS: usize = 1 << (32 - SLOT_TAG_BITS);
+/// Where the index starts, above its number of slots.
+const INDEX: usize = 2;
+/// How many more records the index can take.
+const VACANCIES: usize = 3;
+/// The words in gaps.
+const GARBAGE: usize = 4;
+const SWEEP_AT: usize = 5;
+/// Counts the visits to the shard.
+const VISITS: usize = 6;
+/// Not zero if a key here may have an override.
+const HAS_OVERRIDES: usize = 7;
+pub const HEADER_WORDS: usize = journal::WORDS.end;
 
 /// The memory under one shard, to which the holder has sole access.
 pub trait Region {
@@ -47,182 +54,207 @@ pub trait Region {
     const DURABLE: bool;
     fn words(&mut self) -> &mut [u64];
     fn max_words(&self) -> usize;
-    /// Makes sure of `len` words, keeping the first `kept`. False if there is no memory for them.
-    fn resize(&mut self, len: usize, kept: usize) -> bool;
-}
-
-/// Names one key's usage under one rule.
-#[derive(Clone, Copy)]
-pub struct Id {
-    key: u64,
-    rule: u64,
-}
-
-impl Id {
-    #[inline(always)]
-    pub fn new(key: Digest, rule: &Rule) -> Id {
-        Id { key: key.0, rule: (key.1 ^ rule.id.wrapping_mul(0x9e37_79b9_7f4a_7c15)) & !LOW }
-    }
-
-    /// No rule's id is zero.
-    pub fn of_no_rule(key: Digest) -> Id {
-        Id { key: key.0, rule: key.1 & !LOW }
-    }
-}
-
-/// What a sweep needs to know about a record: when it expires, and how much of its limit is used.
-#[derive(Clone, Copy)]
-pub struct Worth(u64);
-
-impl Worth {
-    #[inline(always)]
-    pub fn new(expires: Micros, share: u16) -> Worth {
-        let rounded_up = expires.min(1 << 54) + 255;
-        Worth((rounded_up << 8) as u64 & !LOW | u64::from(share))
-    }
-
-    fn expires(self) -> Micros {
-        (self.0 & !LOW) as Micros >> 8
-    }
-
-    fn share(self) -> u64 {
-        self.0 & LOW
-    }
+    /// Changes how many words have memory behind them, and keeps the content of those that stay.
+    /// False if there is no more memory.
+    fn resize(&mut self, from: usize, to: usize) -> bool;
 }
 
 pub struct Table<R>(pub R);
 
-/// Two slots a word, so the index is at most two thirds full.
-#[inline(always)]
-fn index_words(end: usize) -> usize {
-    end / 8
-}
+/// A region's words as they are now. It cannot be resized, so they need not be looked up again.
+pub struct Fixed<'a, R>(&'a mut [u64], PhantomData<R>);
 
-/// The records and the index.
-#[inline(always)]
-fn split(words: &mut [u64]) -> Option<(&mut [u64], &mut [u32])> {
-    let end = words.get(END).map_or(0, |end| *end as usize);
-    let (records, rest) = words.split_at_mut_checked(end)?;
-    Some((records, bytemuck::cast_slice_mut(rest.get_mut(..index_words(end))?)))
-}
+impl<R: Region> Region for Fixed<'_, R> {
+    const DURABLE: bool = R::DURABLE;
 
-/// Walks the slots for `key` up to the first that is free, or whose record `stop_at` accepts.
-/// All of a key's rules lie on this one walk.
-#[inline(always)]
-fn probe(index: &[u32], key: u64, mut stop_at: impl FnMut(usize) -> bool) -> Option<usize> {
-    let mut slot = (((key >> 32) * index.len() as u64) >> 32) as usize;
-    for _ in 0..index.len() {
-        let entry = *index.get(slot)?;
-        if entry == 0 || (entry as u8 == key as u8 && stop_at((entry >> SLOT_TAG_BITS) as usize)) {
-            return Some(slot);
-        }
-        slot = if slot + 1 == index.len() { 0 } else { slot + 1 };
+    #[inline(always)]
+    fn words(&mut self) -> &mut [u64] {
+        self.0
     }
-    None
+
+    fn max_words(&self) -> usize {
+        self.0.len()
+    }
+
+    fn resize(&mut self, _: usize, _: usize) -> bool {
+        false
+    }
+}
+
+/// Two numbers in a word.
+#[inline(always)]
+fn join(high: usize, low: usize) -> u64 {
+    (high as u64) << 32 | low as u64
 }
 
 #[inline(always)]
-fn holds(records: &[u64], at: usize, id: Id) -> bool {
-    matches!(records.get(at..), Some(&[key, rule, worth, ..])
-        if key == id.key && rule & !LOW == id.rule && worth != DEAD)
-}
-
-/// Taking over the slot of the record that it replaces spares each lookup a cache miss.
-#[inline(always)]
-fn link(index: &mut [u32], key: u64, at: usize, replaced: Option<usize>) -> Option<()> {
-    index[probe(index, key, |other| Some(other) == replaced)?] =
-        (at as u32) << SLOT_TAG_BITS | u32::from(key as u8);
-    Some(())
-}
-
-/// The extent of the record that starts at `at`.
-#[inline(always)]
-fn record_at(records: &[u64], at: usize) -> Option<Range<usize>> {
-    let len = (*records.get(at + 1)? & LOW) as usize;
-    (len >= MIN_RECORD && at >= HEADER_WORDS && at + len <= records.len()).then_some(at..at + len)
+fn split(word: u64) -> (usize, usize) {
+    ((word >> 32) as usize, word as u32 as usize)
 }
 
 impl<R: Region> Table<R> {
-    /// The offset of the record for `id`, which is good until the next `put` or `sweep`.
+    /// The same table, for quick use. `None` if it has no memory yet.
     #[inline(always)]
-    pub fn find(&mut self, id: Id) -> Option<usize> {
-        let (records, index) = split(self.0.words())?;
-        let entry = index[probe(index, id.key, |at| holds(records, at, id))?];
-        (entry != 0).then_some((entry >> SLOT_TAG_BITS) as usize)
-    }
-
-    pub fn read(&mut self, id: Id) -> Option<&[u64]> {
-        let at = self.find(id)?;
+    pub fn fixed(&mut self) -> Option<Table<Fixed<'_, R>>> {
         let words = self.0.words();
-        words.get(at + RECORD_HEAD..record_at(words, at)?.end)
+        (words.len() >= HEADER_WORDS).then_some(Table(Fixed(words, PhantomData)))
     }
 
-    /// Edits a record's state in place. `change` also gives its new worth, if it has one.
+    /// A word of the header, which reads as zero in a shard that has no memory yet.
     #[inline(always)]
-    pub fn update<T>(
-        &mut self,
-        at: usize,
-        change: impl FnOnce(&mut [u64]) -> Option<(T, Option<Worth>)>,
-    ) -> Option<T> {
-        let words = self.0.words();
-        let record = record_at(words, at)?;
-        journal::begin::<R>(words, Some(at));
-        let (head, state) = words[record].split_at_mut(RECORD_HEAD);
-        let (result, worth) = change(state)?;
-        if let Some(worth) = worth {
-            head[2] = worth.0;
-        }
-        journal::commit::<R>(words);
-        Some(result)
+    fn header(&mut self, word: usize) -> usize {
+        self.0.words().get(word).map_or(0, |word| *word as usize)
     }
 
-    /// Stores a state in a new record, in place of any older one for `id`. Returns the number of
-    /// live records that had to be dropped.
-    pub fn put(&mut self, id: Id, state: &[u64], worth: Worth, now: Micros) -> Option<u64> {
-        let len = RECORD_HEAD + state.len();
-        let dropped = if self.free_words() < len { self.sweep(len, now)? } else { 0 };
-        if self.free_words() < len {
-            return Some(dropped + u64::from(self.find(id).is_none()));
-        }
-        let older = self.find(id);
-        let words = self.0.words();
-        journal::begin::<R>(words, older);
-        let (records, index) = split(words)?;
-        let at = records[TOP] as usize;
-        let (head, body) = records.get_mut(at..at + len)?.split_at_mut(RECORD_HEAD);
-        head.copy_from_slice(&[id.key, id.rule | len as u64, worth.0]);
-        body.copy_from_slice(state);
-        records[TOP] = (at + len) as u64;
-        link(index, id.key, at, older)?;
-        if let Some(older) = older {
-            records[older + 2] = DEAD;
-        }
-        journal::commit::<R>(words);
-        Some(dropped)
-    }
-
-    /// Forgets a key under every rule.
-    pub fn forget(&mut self, key: Digest) {
-        let Some((records, index)) = split(self.0.words()) else { return };
-        probe(index, key.0, |at| {
-            if let Some([stored, _, worth, ..]) = records.get_mut(at..)
-                && *stored == key.0
-            {
-                *worth = DEAD;
-            }
-            false
-        });
-    }
-
-    /// Whether enough records may have expired to be worth a sweep.
+    /// Whether it needs a sweep before anything else: many records have expired, or it has no index.
     #[inline(always)]
     pub fn is_due(&mut self, now: Micros) -> bool {
         self.0.words().get(SWEEP_AT).is_some_and(|due| now >= *due as Micros)
     }
 
-    /// Whether a store of such shards outgrows the processor's nearer caches.
+    /// Begins a call's dealings with one key, under all of its rules.
+    #[inline(always)]
+    pub fn visit(&mut self, key: Digest) -> Visit {
+        let number = self.0.words().get_mut(VISITS).map_or(0, |visits| {
+            *visits = visits.wrapping_add(1);
+            *visits
+        });
+        Visit::new(key.limit_tag(), number)
+    }
+
+    /// Starts to load what is most likely `id`'s record into the cache, and returns its offset.
+    #[inline(always)]
+    pub fn prefetch(&mut self, id: Id) -> Option<usize> {
+        let words = self.0.words();
+        let at = index::guess(words, id)?;
+        // A log's head and its first entries come in the next two cache lines.
+        [at, at + 8, at + 16].into_iter().for_each(|word| prefetch(words, word));
+        Some(at)
+    }
+
+    /// Where the record for `id` is, until the next `put` or `sweep`.
+    #[inline(always)]
+    pub fn find(&mut self, id: Id) -> Option<Range<usize>> {
+        if let Some(at) = self.prefetch(id)
+            && let Some(record) = id.extent_at(self.0.words(), at)
+        {
+            return Some(record);
+        }
+        search(self.0.words(), id).map(|(at, len)| at.get()..at.get() + len)
+    }
+
+    /// The state of this key's override.
+    #[inline(always)]
+    pub fn override_of(&mut self, key: Digest) -> Option<&[u64]> {
+        if self.header(HAS_OVERRIDES) == 0 {
+            return None;
+        }
+        let words = self.0.words();
+        let (at, len) = search(words, Id::of_override(key))?;
+        words.get(at.get() + record::HEAD..at.get() + len)
+    }
+
+    /// Opens a record, for its state to be edited in place.
+    #[inline(always)]
+    pub fn open(&mut self, record: Range<usize>, visit: Visit) -> Option<Open<'_, R>> {
+        Open::new(self.0.words(), record, visit)
+    }
+
+    /// Moves `id`'s state to a new record, as `repack` gives it.
+    pub fn repack(
+        &mut self,
+        id: Id,
+        now: Micros,
+        repack: impl FnOnce(&mut [u64]) -> Option<Vec<u64>>,
+    ) -> Option<Evicted> {
+        let Some(extent) = self.find(id) else { return Some(Evicted::default()) };
+        let record = record::Record(
+            self.0.words().get_mut(extent).filter(|it| it.len() >= record::MIN_WORDS)?,
+        );
+        let marks = (record.usage(), record.visit());
+        let state = repack(&mut record.0[record::HEAD..])?;
+        self.put(id, &state, marks, now)
+    }
+
+    /// Stores a state in a new record, in place of any older one for `id`. If no room can be made,
+    /// the older one stays, or else the new one counts as dropped.
+    pub fn put(
+        &mut self,
+        id: Id,
+        state: &[u64],
+        (usage, visit): (Usage, Visit),
+        now: Micros,
+    ) -> Option<Evicted> {
+        let len = record::HEAD + state.len();
+        let mut evicted = self.make_room(len, now)?;
+        let older = self.find(id);
+        if !self.has_room(len) {
+            evicted.dropped += u64::from(older.is_none());
+            return Some(evicted);
+        }
+        let words = self.0.words();
+        let (at, replaced) = (words[TOP] as usize, older.as_ref().map(|older| older.start));
+        journal::begin::<R>(words, replaced);
+        let (head, body) = words.get_mut(at..at + len)?.split_at_mut(record::HEAD);
+        head.copy_from_slice(&[id.first_word(len), id.key, usage.0, visit.0]);
+        body.copy_from_slice(state);
+        words[TOP] = (at + len) as u64;
+        index::link(words, id, at, replaced)?;
+        match older {
+            Some(older) => kill(words, older),
+            None => words[VACANCIES] = words[VACANCIES].saturating_sub(1),
+        }
+        journal::commit::<R>(words);
+        Some(evicted)
+    }
+
+    /// Stores an override, which never expires and is never evicted. `None` if there is no room
+    /// for it: overrides may take half of a shard.
+    pub fn put_override(&mut self, key: Digest, state: &[u64], now: Micros) -> Option<Evicted> {
+        let (mut words, half) = (record::HEAD + state.len(), self.0.max_words() / 2);
+        if self.header(TOP).saturating_add(words) > half {
+            self.for_each(|_, record| {
+                words += if record.is_override() { record.0.len() } else { 0 }
+            })?;
+        }
+        (words <= half).then_some(())?;
+        let evicted = self.make_room(record::HEAD + state.len(), now)?;
+        self.has_room(record::HEAD + state.len()).then_some(())?;
+        self.0.words()[HAS_OVERRIDES] = 1;
+        let marks = (Usage::OF_AN_OVERRIDE, self.visit(key));
+        self.put(Id::of_override(key), state, marks, now).map(|_| evicted)
+    }
+
+    pub fn end_override(&mut self, key: Digest) {
+        if let Some(record) = self.find(Id::of_override(key)) {
+            kill(self.0.words(), record);
+        }
+    }
+
+    /// Forgets a key's usage under every rule. Its override stays.
+    pub fn forget(&mut self, key: Digest) {
+        let words = self.0.words();
+        let is_usage = |record: &Range<usize>| match words[record.clone()] {
+            [first, other, ..] => {
+                other == key.0 && record::is_live(first) && !record::is_override(first)
+            }
+            _ => false,
+        };
+        let records = index::walk(words, key.0).filter_map(|(_, at)| record::extent(words, at));
+        let found: Vec<_> = records.filter(is_usage).collect();
+        found.into_iter().for_each(|record| kill(words, record));
+    }
+
+    /// How many records have yet to expire.
+    pub fn live_records(&mut self, now: Micros) -> Option<u64> {
+        let mut live = 0;
+        self.for_each(|_, record| live += u64::from(record.usage().expires() > now))?;
+        Some(live)
+    }
+
+    /// Whether a store of such shards outgrows the processor's nearest cache.
     pub fn is_large(&mut self) -> bool {
-        self.0.words().get(TOP).is_some_and(|top| *top > 8192)
+        self.header(TOP) > 512
     }
 
     /// Forgets everything.
@@ -233,10 +265,44 @@ impl<R: Region> Table<R> {
         }
     }
 
-    fn free_words(&mut self) -> usize {
-        match *self.0.words() {
-            [top, end, ..] => end.saturating_sub(top) as usize,
-            _ => 0,
+    /// Calls `each` with the offset of every record that is not dead, and the record.
+    #[inline]
+    fn for_each(&mut self, mut each: impl FnMut(usize, record::Record)) -> Option<()> {
+        let top = self.header(TOP);
+        let records = self.0.words().get_mut(..top)?;
+        let mut at = HEADER_WORDS;
+        while at < top {
+            let extent = record::extent(records, at)?;
+            if record::is_live(records[at]) {
+                each(at, record::Record(&mut records[extent.clone()]));
+            }
+            at = extent.end;
         }
+        Some(())
     }
+}
+
+/// The offset and the length of `id`'s record, in a form that is returned in registers.
+#[inline(never)]
+fn search(words: &[u64], id: Id) -> Option<(NonZeroUsize, usize)> {
+    let mut candidates = index::walk(words, id.key).filter(|(tag, _)| *tag == id.tag());
+    let record = candidates.find_map(|(_, at)| id.extent_at(words, at))?;
+    Some((NonZeroUsize::new(record.start)?, record.len()))
+}
+
+/// Starts to load a word, which need not exist, into the cache.
+#[inline(always)]
+fn prefetch(_words: &[u64], _at: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it is harmless at any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_words.as_ptr().wrapping_add(_at).cast());
+    }
+}
+
+/// Turns a record into a gap, with one write. Its slot in the index stays until the next sweep.
+fn kill(words: &mut [u64], record: Range<usize>) {
+    words[record.start] = record.len() as u64;
+    words[GARBAGE] = words[GARBAGE].wrapping_add(record.len() as u64);
 }

@@ -1,133 +1,179 @@
-//! Making room in a shard: dropping what has expired, resizing, and evicting at the cap.
+//! Making room in a shard: growing it, closing its gaps, and dropping what has expired.
 
-use super::*;
-use crate::clock::{NEVER, SECOND};
+use super::record::{self, Record};
+use super::{END, GARBAGE, HAS_OVERRIDES, HEADER_WORDS, INDEX, SWEEP_AT, TOP, VACANCIES};
+use super::{Evicted, Id, Region, Table, index, join, journal};
+use crate::algorithm::coarse;
+use crate::clock::{Micros, SECOND};
 
-/// Room for a few keys, beyond the share by which a shard grows.
-const MIN_SPARE: usize = 16;
+/// Gaps may take an eighth of a shard, or this many words.
+const MIN_GARBAGE: usize = 512;
+/// While any log is coarse, a sweep looks this often whether there is room again.
+const LOOK_FOR_ROOM_EVERY: Micros = 60 * SECOND;
+/// The median expiry is taken from about this many records.
+const SAMPLE: usize = 32;
 
-/// Calls `visit` on each record.
-fn for_each_record(words: &mut [u64], mut visit: impl FnMut(usize, &mut [u64])) -> Option<()> {
-    let top = words.get(TOP).map_or(0, |top| *top as usize);
-    let records = words.get_mut(..top)?;
-    let mut at = HEADER_WORDS;
-    while at < top {
-        let record = record_at(records, at)?;
-        visit(at, &mut records[record.clone()]);
-        at = record.end;
-    }
-    Some(())
+/// The words at the end of a shard that no record may take. The journal works there.
+fn reserve(end: usize) -> usize {
+    end / 128 + 8
+}
+
+/// The records that have yet to expire.
+#[derive(Default)]
+struct Census {
+    records: usize,
+    words: usize,
+    has_coarse_logs: bool,
 }
 
 impl<R: Region> Table<R> {
-    /// Tries to leave room for `wanted` more words. Returns the number of live records dropped.
-    #[cold]
-    pub fn sweep(&mut self, wanted: usize, now: Micros) -> Option<u64> {
-        let words = self.0.words();
-        let old_end = split(words)?.0.len();
-        let mut expiries = Vec::new();
-        let mut needed = wanted;
-        for_each_record(words, |_, record| {
-            let expires = Worth(record[2]).expires();
-            if expires > now {
-                expiries.push(expires);
-                needed += record.len();
+    /// Whether a record of `len` words can be added as things are.
+    pub(super) fn has_room(&mut self, len: usize) -> bool {
+        let end = self.header(END).min(self.0.words().len());
+        let free = end.saturating_sub(reserve(end)).saturating_sub(self.header(TOP));
+        len <= free.min(record::MAX_WORDS) && self.header(VACANCIES) > 0
+    }
+
+    /// Tries to bring about `has_room`, by growing if that will do, and else by a sweep.
+    pub(super) fn make_room(&mut self, len: usize, now: Micros) -> Option<Evicted> {
+        let top = self.header(TOP).min(index::MAX_WORDS);
+        if self.header(VACANCIES) > 0 && self.header(GARBAGE) <= MIN_GARBAGE.max(top / 8) {
+            if !self.has_room(len) {
+                self.grow(top + len);
             }
-        })?;
-
-        let top = words.get(TOP).map_or(0, |top| *top as usize);
-        // A shard that has been leaving gaps will go on doing so, and gets more room for them.
-        let freed = (top + wanted).saturating_sub(HEADER_WORDS + needed);
-        let max_end = self.0.max_words() / 9 * 8;
-        let mut end =
-            (HEADER_WORDS + needed + needed / 2 + freed.min(needed) + MIN_SPARE).min(max_end);
-        if end > old_end && !self.0.resize(end + index_words(end), top) {
-            end = old_end;
+            if self.has_room(len) {
+                return Some(Evicted::default());
+            }
         }
-        let Some(room) = end.checked_sub(HEADER_WORDS) else { return Some(0) };
+        self.sweep(len, now)
+    }
 
-        // Evicting in batches keeps the next sweep far enough off to be cheap for each call.
-        let full = needed > room - room / 16;
-        let dropped = if full { self.evict(needed - (room - room / 8), now)? } else { 0 };
+    /// Grows to hold `words` and a little more, or as far as it may. False if memory has run out.
+    fn grow(&mut self, words: usize) -> bool {
+        let (end, wanted) = (self.header(END), self.end_for(words));
+        if words + reserve(end) <= end || wanted <= end {
+            return true;
+        }
+        let has_grown = self.0.resize(end, wanted);
+        if has_grown {
+            self.0.words()[END] = wanted as u64;
+        }
+        has_grown
+    }
 
+    fn end_for(&self, words: usize) -> usize {
+        (words + words / 16 + reserve(words) + words.min(256)).min(self.0.max_words())
+    }
+
+    /// Tries to leave room for `wanted` more words.
+    #[cold]
+    pub fn sweep(&mut self, wanted: usize, now: Micros) -> Option<Evicted> {
+        (self.header(END) <= self.0.words().len()).then_some(())?;
+        let mut live = self.census(now)?;
+        let index = index::words_for(2 * live.records + 4);
+        let can_grow = self.grow(HEADER_WORDS + live.words + index + 1 + wanted);
+        let end = if can_grow { self.0.max_words() } else { self.header(END) };
+        let Some(room) = end.checked_sub(HEADER_WORDS + reserve(end)) else {
+            return Some(Evicted::default());
+        };
+
+        // Each record also needs a word of the index. Evicting well before the very last word
+        // keeps sweeps far enough apart to be cheap for each call.
+        let mut evicted = Evicted::default();
+        if live.words + live.records + wanted > room - room / 16 {
+            evicted = self.evict(room.saturating_sub(wanted), now)?;
+            live = self.census(now)?;
+        } else if live.has_coarse_logs {
+            live.has_coarse_logs = !self.restore_precision(room / 2, now)?;
+        }
+
+        let top = self.header(TOP).max(HEADER_WORDS);
         let words = self.0.words();
-        words[TOP] = top.max(HEADER_WORDS) as u64;
-        journal::compact::<R>(words, |record| Worth(record[2]).expires() > now)?;
-        words[END] = end as u64;
+        words[TOP] = top as u64;
+        journal::compact::<R>(words, |record| record.usage().expires() > now)?;
+        words[GARBAGE] = 0;
+        let median_expiry = self.build_index(live.records, wanted, end)?;
+
         // By the median expiry half of the records are gone or renewed, which pays for a sweep.
-        let half = expiries.len() / 2;
-        let median = if expiries.is_empty() { now } else { *expiries.select_nth_unstable(half).1 };
-        words[SWEEP_AT] = median.max(now + SECOND) as u64;
-        if end < old_end {
-            let top = words[TOP] as usize;
-            self.0.resize(end + index_words(end), top);
-        }
-        self.reindex()?;
-        Some(dropped)
+        let latest = if live.has_coarse_logs { now + LOOK_FOR_ROOM_EVERY } else { Micros::MAX };
+        self.0.words()[SWEEP_AT] = median_expiry.unwrap_or(now).clamp(now + SECOND, latest) as u64;
+        self.shrink(wanted);
+        Some(evicted)
     }
 
-    /// `put` for a record that is never to expire or be evicted. `None` if there is no room for it.
-    pub fn pin(&mut self, id: Id, state: &[u64], now: Micros) -> Option<u64> {
-        let pinned = Worth::new(NEVER, u16::MAX);
-        let mut dropped = 0;
-        if self.free_words() < RECORD_HEAD + state.len() {
-            dropped = self.sweep(RECORD_HEAD + state.len(), now)?;
-        }
-        // Eviction never comes near a shard's more valued half.
-        let (mut words, half) = (RECORD_HEAD + state.len(), self.0.max_words() / 2);
-        if self.0.words().get(TOP).is_some_and(|top| *top as usize + words > half) {
-            for_each_record(self.0.words(), |_, record| {
-                words += if record[2] == pinned.0 { record.len() } else { 0 };
-            })?;
-        }
-        let has_room = words <= half && self.free_words() >= RECORD_HEAD + state.len();
-        has_room.then(|| Some(dropped + self.put(id, state, pinned, now)?))?
-    }
-
-    /// How many records have yet to expire.
-    pub fn live_records(&mut self, now: Micros) -> Option<u64> {
-        let mut live = 0;
-        for_each_record(self.0.words(), |_, record| {
-            live += u64::from(Worth(record[2]).expires() > now);
+    fn census(&mut self, now: Micros) -> Option<Census> {
+        let mut live = Census::default();
+        self.for_each(|_, mut record| {
+            if record.usage().expires() > now {
+                live.records += 1;
+                live.words += record.0.len();
+                live.has_coarse_logs |= record.log().is_some_and(|log| coarse::level(log) > 0);
+            }
         })?;
         Some(live)
     }
 
-    /// Kills `excess` words of live records: the least used, and on a tie the newest.
-    fn evict(&mut self, excess: usize, now: Micros) -> Option<u64> {
-        let words = self.0.words();
-        let mut candidates = Vec::new();
-        for_each_record(words, |at, record| {
-            let worth = Worth(record[2]);
-            if worth.expires() > now {
-                candidates.push(worth.share() << 32 | u64::from(!(at as u32)));
+    /// Lets every log be exact again, if no more than `most` words are really in use.
+    fn restore_precision(&mut self, most: usize, now: Micros) -> Option<bool> {
+        let mut in_use = 0;
+        self.for_each(|_, mut record| {
+            if record.usage().expires() > now {
+                let len = record.0.len();
+                in_use += record.log().map_or(len, |log| record::HEAD + coarse::words_in_use(log));
             }
         })?;
-        let at_most = excess.div_ceil(MIN_RECORD);
-        if at_most < candidates.len() {
-            candidates.select_nth_unstable(at_most);
-            candidates.truncate(at_most);
+        if in_use <= most {
+            self.for_each(|_, mut record| {
+                record.log().into_iter().for_each(coarse::restore_precision)
+            })?;
         }
-        candidates.sort_unstable();
-        let (mut freed, mut dropped) = (0, 0);
-        for at in candidates.into_iter().map(|candidate| !(candidate as u32) as usize) {
-            if freed >= excess {
-                break;
-            }
-            freed += record_at(words, at)?.len();
-            words[at + 2] = DEAD;
-            dropped += 1;
-        }
-        Some(dropped)
+        Some(in_use <= most)
     }
 
-    pub(super) fn reindex(&mut self) -> Option<()> {
-        let (records, index) = split(self.0.words())?;
-        index.fill(0);
-        let mut linked = Some(());
-        for_each_record(records, |at, record| {
-            linked = linked.and_then(|()| link(index, record[0], at, None))
-        })?;
-        linked
+    /// Puts an index after the records, with slots for twice as many if a shard of `most` words
+    /// could hold those. Returns their median expiry, if there are any.
+    fn build_index(
+        &mut self,
+        records: usize,
+        wanted: usize,
+        most: usize,
+    ) -> Option<Option<Micros>> {
+        let (top, end) = (self.header(TOP), self.header(END));
+        let spare = |end: usize| end.saturating_sub(top + 1 + reserve(end) + wanted);
+        let more = (records + 4).min(spare(most) / record::MIN_WORDS + 1);
+        let len = index::words_for(records + more).min(records + spare(most) / 4).min(spare(end));
+        let words = self.0.words();
+        let (gap, slots) = words.get_mut(top..=top + len)?.split_first_mut()?;
+        *gap = 1 + len as u64;
+        slots.fill(0);
+        journal::publish(words, TOP, (top + 1 + len) as u64);
+        words[INDEX] = join(top + 1, len);
+        words[VACANCIES] = more.min(index::capacity(len).saturating_sub(records)) as u64;
+
+        let (mut at, mut has_overrides) = (HEADER_WORDS, false);
+        let (mut expiries, mut to_skip) = (Vec::with_capacity(SAMPLE + 1), 0);
+        while at < top {
+            let extent = record::extent(words, at).filter(|it| it.len() >= record::MIN_WORDS)?;
+            index::link(words, Id::of_record([words[at], words[at + 1]]), at, None)?;
+            let record = Record(&mut words[extent.clone()]);
+            has_overrides |= record.is_override();
+            if to_skip == 0 {
+                expiries.push(record.usage().expires());
+                to_skip = 1 + records / SAMPLE;
+            }
+            (at, to_skip) = (extent.end, to_skip - 1);
+        }
+        words[HAS_OVERRIDES] = has_overrides.into();
+        let half = expiries.len() / 2;
+        Some((!expiries.is_empty()).then(|| *expiries.select_nth_unstable(half).1))
+    }
+
+    /// Gives memory back once less than half of it is needed.
+    fn shrink(&mut self, wanted: usize) {
+        let (end, top) = (self.header(END), self.header(TOP));
+        let needed = self.end_for(top + wanted);
+        if needed < end / 2 && self.0.resize(end, needed) {
+            self.0.words()[END] = needed as u64;
+        }
     }
 }
