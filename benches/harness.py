@@ -7,12 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 Work = Callable[[], int]
 """Does some calls, and returns how many."""
+
+
+@dataclass
+class Fresh:
+    """Work that is made anew for each round, before the timing starts."""
+
+    make: Callable[[], Work]
 
 
 @dataclass
@@ -42,17 +49,21 @@ class Row:
             times = self.theirs / self.ours
             met = self.target is None or times >= self.target
             peer = f"{self.peer}: {self.shown(self.theirs)}"
-            ratio, target = f"{times:,.1f}x", f"{self.target:g}x" if self.target else ""
+            ratio, target = (
+                f"{times:,.{2 if times < 5 else 1}f}x",
+                f"{self.target:g}x" if self.target else "",
+            )
         if self.most:
             met, target = self.ours <= self.most, f"{self.most:g} {self.unit}"
         return [self.work, ours, peer, ratio, target + ("" if met else " (missed)")]
 
 
-def race(contenders: dict[str, Work], rounds: int = 15) -> dict[str, float]:
+def race(contenders: Mapping[str, Work | Fresh], rounds: int = 15) -> dict[str, float]:
     """The best nanoseconds a call for each. They take turns, so noise falls on all alike."""
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
-        for name, work in contenders.items():
+        for name, contender in contenders.items():
+            work = contender.make() if isinstance(contender, Fresh) else contender
             gc.collect()
             start = time.perf_counter_ns()
             calls = work()

@@ -9,8 +9,9 @@ import sys
 import chart
 from harness import print_header, print_row
 
-QUICK = ["web", "plans", "decisions", "shared", "remote", "waiting", "threads", "compat"]
-LONG = ["scale", "operations", "clients", "command", "databases", "interfaces", "servers"]
+# Some peers start threads, which makes releasing the GIL dearer for all the parts that follow.
+QUICK = ["decisions", "shared", "web", "plans", "remote", "waiting", "threads", "compat"]
+LONG = ["scale", "full", "operations", "clients", "command", "databases", "interfaces", "servers"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {*QUICK, *LONG}:

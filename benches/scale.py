@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import rust_py_rate_limit
 from decisions import PEER, each
@@ -16,6 +17,7 @@ from harness import Row, race
 from sluicegate import Limiter, TokenBucket
 from sluicegate._native import shared_path_prefixes
 
+T = TypeVar("T")
 ROOM = 2 * 10**9
 MOST_BYTES = {("token bucket", 10**6): 75, ("sliding log", 10**6): 110}
 
@@ -49,16 +51,27 @@ def fill(kind: str, keys: int) -> tuple[float, float, float]:
     return size, worst / 1e6, race({kind: lambda: each(allow, next(parts))()}, rounds=5)[kind]
 
 
-def in_a_fresh_process(kind: str, keys: int) -> tuple[float, float, float]:
+def in_a_fresh_process(measure: Callable[..., T], *arguments: object) -> T:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(fill, (kind, keys))
+        return pool.apply(measure, arguments)
+
+
+def fill_logs(keys: int) -> float:
+    """Bytes for each full `1000/hour` log."""
+    allow, before = Limiter("1000/hour").allow, resident_bytes()
+    for _ in range(1000):
+        for key in range(keys):
+            allow(key)
+    return (resident_bytes() - before) / keys
 
 
 def rows() -> Iterator[Row]:
+    size = in_a_fresh_process(fill_logs, 10_000)
+    yield Row("10,000 full `1000/hour` logs: each", size, "B", target=5000)
     for keys in (10**6, 10**7):
-        theirs = in_a_fresh_process(PEER, keys)
+        theirs = in_a_fresh_process(fill, PEER, keys)
         for kind in ("token bucket", "sliding log", "shared log"):
-            size, pause, took = in_a_fresh_process(kind, keys)
+            size, pause, took = in_a_fresh_process(fill, kind, keys)
             most = MOST_BYTES.get((kind, keys))
             yield Row(f"{keys:,} keys, {kind}: each", size, "B", PEER, theirs[0], most=most)
             yield Row("... the longest call", pause, "ms", PEER, theirs[1], most=most and 5)

@@ -3,13 +3,14 @@
 import enum
 import gc
 import math
+import random
 import sys
 import time
 import uuid
 import weakref
 from datetime import timedelta
 from decimal import Decimal
-from ipaddress import ip_address
+from ipaddress import IPv6Address, ip_address
 
 import pytest
 
@@ -200,3 +201,51 @@ def test_calls_leak_no_references():
         limiter.decide(1, key)
         limiter.consume_many([key, (key,)])
     assert (sys.getrefcount(key), sys.getrefcount(limiter)) == before
+
+
+def test_a_uuid_or_an_address_is_the_same_client_as_its_text():
+    chance = random.Random(1)
+
+    def groups():
+        return sum(chance.choice([0, 0, 1, 0xAB, 0x123, 0xFFFF]) << 16 * nth for nth in range(8))
+
+    keys = {ip_address("fe80::1%eth0"), ip_address("::ffff:1.2.3.4"), IPv6Address(0)}
+    for _ in range(5000):
+        octets = bytes(chance.choice([0, 9, 10, 99, 100, 255]) for _ in range(4))
+        keys |= {IPv6Address(groups()), ip_address(octets), uuid.UUID(int=chance.getrandbits(128))}
+    limiter = Limiter("2/hour")
+    assert all(limiter.consume_many(keys)) and all(map(limiter.allow, map(str, keys)))
+    assert not any(map(limiter.allow, keys))
+    assert all(limiter.consume_many((key, 1) for key in [*keys] * 2))
+    assert not any(limiter.consume_many((str(key), 1) for key in keys))
+
+
+@pytest.mark.parametrize("release_gil", [True, False])
+def test_every_way_to_pass_the_key_reaches_the_same_client(release_gil):
+    limiter = Limiter("100/hour", release_gil=release_gil)
+    made_at_run_time = {"".join(["k", "ey"]): "é"}
+    assert all(
+        [
+            limiter.allow("é"),
+            limiter.allow(key="é"),
+            limiter.allow(**made_at_run_time),
+            limiter.is_allowed("é".encode()),
+            Limiter.allow(limiter, "é"),
+            limiter.consume(key="é"),
+            limiter.consume(2, "é"),
+            limiter.consume(3, key="é"),
+            limiter.consume(key="é", tokens=4),
+            limiter.consume(5.0, "é"),
+        ]
+    )
+    assert limiter.allow(None) and limiter.consume() and limiter.consume(2, None)
+    assert [limiter.peek(1, key).remaining for key in ("é", None)] == [80, 96]
+    for call in [
+        lambda: limiter.allow("é", "é"),
+        lambda: limiter.allow("é", key="é"),
+        lambda: limiter.allow(tokens=1),
+        lambda: limiter.consume(1, "é", 1),
+        lambda: Limiter.allow("é"),
+    ]:
+        with pytest.raises(TypeError):
+            call()

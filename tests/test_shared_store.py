@@ -8,14 +8,12 @@ import struct
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import pytest
-from formats.make_samples import KEYS, RATES, START
 from support.servers import wait_for
 
-from sluicegate import Limiter, ManualClock, StoreError
+from sluicegate import Limiter, StoreError
 from sluicegate._native import shared_path_prefixes
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and file modes")
@@ -83,17 +81,6 @@ def test_400_000_light_clients_fit(open_limiter, path, caplog):
     assert all(limiter.consume_many(range(400_000)))
     assert not any(limiter.consume_many(range(400_000)))
     assert path.stat().st_blocks * 512 <= 48_000_000 and not caplog.messages
-
-
-@pytest.mark.parametrize(("sample", "bobs_limit"), [("shared-1", 1), ("shared-1-overrides", 4)])
-def test_a_file_of_format_1_opens_whole(sample, bobs_limit, open_limiter, path):
-    with zipfile.ZipFile(Path(__file__).parent / f"formats/{sample}.zip") as archive:
-        path.write_bytes(archive.read("store"))
-    path.chmod(0o600)
-    for rate, algorithm in RATES:
-        limiter = open_limiter(rate, algorithm=algorithm, clock=ManualClock(START + 3))
-        assert [limiter.peek(1, key).remaining for key in KEYS] == [7] * len(KEYS)
-    assert open_limiter("1/day").peek(1, "bob").limit == bobs_limit
 
 
 def test_it_refuses_a_planted_file(open_limiter, path):

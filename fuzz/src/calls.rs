@@ -26,6 +26,8 @@ const START_NANOS: i64 = 1_893_456_000_000_000_000;
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub enum Verb {
     Take,
+    /// A take of one token with no details, which has a path of its own.
+    Allow,
     Hold(u8),
     TakeAndRefund,
     Owe,
@@ -65,18 +67,21 @@ pub fn key(nth: u16) -> Digest {
 }
 
 impl Caller {
-    /// `None` if the store failed, as it may for an override whose text is damaged.
-    fn apply(&self, backend: &Backend, action: Action, charge: Charge) -> Option<Outcomes> {
-        let store = Store {
+    fn store(&self, backend: &Backend) -> Store {
+        Store {
             backend: backend.clone(),
             clock: Clock::Given(self.0.clone()),
             on_error: OnError::Local,
             prefetch: 1,
             frees_slots: true,
             meters: None,
-        };
+        }
+    }
+
+    /// `None` if the store failed, as it may for an override whose text is damaged.
+    fn apply(&self, backend: &Backend, action: Action, charge: Charge) -> Option<Outcomes> {
         let mut outcomes = Outcomes::new();
-        store.apply(action, &[charge], &mut outcomes).ok()?;
+        self.store(backend).apply(action, &[charge], &mut outcomes).ok()?;
         for outcome in outcomes.iter() {
             assert!(outcome.retry_after >= 0 && outcome.reset_after >= 0, "{outcome:?}");
         }
@@ -90,6 +95,11 @@ impl Caller {
         let apply = |action: Action| self.apply(backend, action, Charge { rules, key, tokens });
         match call.verb {
             Verb::Take => apply(Action::Take),
+            Verb::Allow => {
+                let charges = [Charge { rules, key, tokens: 1 }];
+                self.store(backend).apply(Action::Take, &charges, &mut ()).ok()?;
+                apply(Action::Peek)
+            }
             Verb::Hold(holder) => apply(Action::Hold(holder.into())),
             Verb::Peek => apply(Action::Peek),
             Verb::Reset => apply(Action::Reset),

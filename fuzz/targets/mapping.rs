@@ -21,9 +21,20 @@ const LANDMARKS: [u64; 7] = [0, PAGE, 2 * PAGE, 2 * PAGE + 256, 3 * PAGE, BOARD,
 
 #[derive(Arbitrary, Debug)]
 enum Damage {
-    Write { landmark: u8, offset: u8, word: Word },
-    Fill { landmark: u8, offset: u8, words: u16, word: Word },
+    Write {
+        landmark: u8,
+        offset: u8,
+        word: Word,
+    },
+    Fill {
+        landmark: u8,
+        offset: u8,
+        words: u16,
+        word: Word,
+    },
     Truncate(u16),
+    /// Makes it a file of format 1 whose shard has these words, for the next process to import.
+    AsFormat1(Vec<Word>),
 }
 
 #[derive(Arbitrary, Debug)]
@@ -31,6 +42,8 @@ enum Use {
     Call(Call),
     /// The same call for many keys, to fill the shard.
     Flood(Call, u8),
+    /// Many calls for each of a few keys, so that their logs fill the shard and are coarsened.
+    Busy(Call, u8),
     Count(u8),
 }
 
@@ -41,6 +54,12 @@ impl Damage {
             Damage::Write { landmark, offset, word } => (landmark, offset, 1, word),
             Damage::Fill { landmark, offset, words, word } => {
                 (landmark, offset, words % 1024, word)
+            }
+            Damage::AsFormat1(ref words) => {
+                let len = (10 + words.len()) as u64;
+                let words = [len, len].into_iter().chain([0; 8]).chain(words.iter().map(|it| it.0));
+                file.write_all_at(&Vec::from_iter(words.flat_map(u64::to_ne_bytes)), 2 * PAGE * 8)?;
+                return file.write_all_at(&1u64.to_ne_bytes(), 8);
             }
             Damage::Truncate(words) => return file.set_len(u64::from(words) * 4),
         };
@@ -62,6 +81,10 @@ fn use_store(name: &str, caller: &Caller, uses: &[Use], new_key: u16) {
             Use::Flood(call, first) => {
                 let first = u16::from(*first) * 4;
                 (first..first + 100).for_each(|nth| _ = caller.call(backend, key(nth), call));
+            }
+            Use::Busy(call, first) => {
+                let keys = (0..2000).map(|nth| u16::from(*first) + nth % 10);
+                keys.for_each(|nth| _ = caller.call(backend, key(nth), call));
             }
             Use::Count(name) => {
                 let board = Arc::new(Board::of(&store).unwrap());
@@ -85,5 +108,5 @@ fuzz_target!(|rounds: Vec<(Vec<Use>, Vec<Damage>)>| {
         damage.iter().for_each(|damage| damage.apply(&file_of(&name)).unwrap());
     }
     use_store(&name, &caller, &[], 1999);
-    fs::remove_file(file_of(&name)).unwrap();
+    shared::remove_if_unused(&file_of(&name)).unwrap();
 });

@@ -3,6 +3,7 @@
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
+use sluicegate::algorithm::coarse::{self, COARSEST};
 use sluicegate::algorithm::{self, Op};
 use sluicegate::clock::{Micros, NEVER};
 use sluicegate::decision::{Outcome, Receipt};
@@ -35,6 +36,9 @@ enum Event {
     ChangeAmount(Word),
     Damage(u8, Word),
     Resize(u8),
+    /// What a full store does to a log.
+    Coarsen(u8),
+    RestorePrecision,
 }
 
 struct Subject {
@@ -150,6 +154,17 @@ impl Subject {
                 self.state[place] = word;
                 self.check_waits_are_bounded()?;
             }
+            Event::Coarsen(level) if self.rule.kind.is_log() => {
+                let before = self.peek(0, 0)?;
+                if let Some(shorter) = coarse::coarsen(&mut self.state, level % (COARSEST + 1)) {
+                    self.state = shorter;
+                    assert!(!self.is_sound || self.peek(0, 0)?.remaining <= before.remaining);
+                }
+            }
+            Event::RestorePrecision if self.rule.kind.is_log() => {
+                coarse::restore_precision(&mut self.state);
+            }
+            Event::Coarsen(_) | Event::RestorePrecision => {}
             Event::Resize(words) => {
                 self.is_sound = false;
                 self.state.resize(words.into(), 0);

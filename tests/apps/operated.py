@@ -8,7 +8,10 @@ from sluicegate.flask import Gate
 from sluicegate.keys import everyone, header
 
 wsgi = flask.Flask(__name__)
-gate = Gate(wsgi, name=os.environ.get("GATE"), config=os.environ.get("POLICY"))
+max_memory = int(os.environ.get("MAX_MEMORY", 0)) or None
+gate = Gate(
+    wsgi, name=os.environ.get("GATE"), config=os.environ.get("POLICY"), max_memory=max_memory
+)
 
 
 @wsgi.get("/")

@@ -95,3 +95,9 @@ def test_the_command_works_on_a_limiter_whose_app_is_elsewhere(shared_url):
     run("override", "mail", "alice", "1 concurrent", *where)
     with pytest.raises(OSError, match="needs `reserve`"):
         limiter.allow("alice")
+
+
+def test_the_command_finds_a_gate_that_has_its_own_max_memory(start):
+    port, pid = start(MAX_MEMORY="1000000")
+    assert statuses(port, 30) == {200: 20, 429: 10}
+    assert "0 of 20 left" in run("usage", "api", "127.0.0.1", "--pid", pid)

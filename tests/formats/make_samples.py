@@ -1,6 +1,6 @@
 """Writes a sample of a store's current format.
 
-    python make_samples.py shared-N.zip
+    python make_samples.py shared-N.zip, shared-N-busy.zip or shared-N-full.zip
     python make_samples.py redis-N.json redis://an-empty-server
     python make_samples.py database-N.json
 
@@ -34,6 +34,7 @@ ALGORITHMS = [
 ]
 RATES = [("10/day", algorithm) for algorithm in ALGORITHMS]
 RATES += [("10/month", None), ("10/calendar week", None)]
+BUSY = ["1000/hour", "9000/10 minutes", "100k/day"]
 
 
 def fill(store):
@@ -46,9 +47,30 @@ def fill(store):
     Limiter("1/day", **options).override("bob", "4/day")
 
 
+def be_busy(store, clock):
+    """Long logs: of single tokens that have begun to expire, merged, and of several tokens each."""
+    options = {"store": store, "name": "busy", "clock": clock, "max_memory": 2**20}
+    limiters = singles, merged, costly = [Limiter(rate, **options) for rate in BUSY]
+    for nth in range(9000):
+        clock.advance(0.45)
+        merged.consume(1 + nth % 3, "busy")
+        if nth % 10 == 0:
+            singles.allow("busy")
+            costly.reserve(nth % 70, "busy").settle(nth % 50)
+    return limiters
+
+
+def fill_up(store):
+    options = {"store": store, "name": "x", "clock": ManualClock(START), "max_memory": 65536}
+    Limiter("1/day", algorithm="fixed-window", **options).consume_many(range(950))
+
+
 def write_shared(sample):
     name = uuid.uuid4().hex
-    fill(f"shared://{name}")
+    if "busy" in sample:
+        be_busy(f"shared://{name}", ManualClock(START))
+    else:
+        (fill_up if "full" in sample else fill)(f"shared://{name}")
     with zipfile.ZipFile(sample, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write(shared_path_prefixes()[0] + name, "store")
     os.unlink(shared_path_prefixes()[0] + name)

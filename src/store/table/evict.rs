@@ -147,10 +147,12 @@ impl<R: Region> Table<R> {
     /// Brings one limit down to `allowance`, by the mildest means that will do.
     fn reduce(&mut self, limit: &mut Limit, allowance: usize, evicted: &mut Evicted) -> Option<()> {
         // What does real harm is done only if less than half of the excess has gone without it.
-        let enough = allowance.midpoint(limit.size);
+        let half_of_the_excess = (limit.size - allowance) / 2;
+        let enough = allowance + half_of_the_excess;
         self.coarsen(limit, 0..=FINE_ENOUGH, allowance, evicted)?;
-        // In a flood of light keys, coarser logs would spare no key, and only hurt busy clients.
-        if limit.records.iter().map(|record| record.least_size).sum::<usize>() <= enough {
+        // Among many light keys, coarser logs would spare few of them and only hurt busy clients.
+        let least_size: usize = limit.records.iter().map(|record| record.least_size).sum();
+        if least_size + half_of_the_excess <= limit.size {
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
         }
         if limit.size > enough {
