@@ -3,6 +3,7 @@ import os
 import signal
 import sysconfig
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,12 @@ def shared_url():
     for prefix in shared_path_prefixes():
         for path in glob.glob(f"{prefix}{name}*"):
             os.unlink(path)
+
+
+@pytest.fixture
+def path(shared_url):
+    """The file of the store at `shared_url`."""
+    return Path(shared_path_prefixes()[0] + shared_url.removeprefix("shared://"))
 
 
 @pytest.fixture(params=["memory", "shared", "redis", "valkey", "cluster", *DATABASES])

@@ -102,11 +102,15 @@ def test_a_flood_takes_neither_counts_nor_precision_from_another_limit(shared_ur
     assert {idle.peek(1, key).remaining for key in range(2000)} == {999}
 
 
-def test_a_flood_of_light_keys_leaves_busy_clients_of_its_limit_fine_enough(small, clock):
+@pytest.mark.parametrize(("clients", "safe_from"), [(80, 0), (1000, 2700)])
+def test_a_flood_on_their_own_limit_does_not_keep_busy_clients_refused(
+    clients, safe_from, small, clock
+):
+    """Many busy logs get very coarse to fit the flood, but only until keys are dropped anyway."""
     limiter = small("1000/hour")
-    for nth in range(2000):
-        assert all(limiter.consume_many(range(80)))
-        limiter.consume_many(range(100 * nth + 100, 100 * nth + 200))
+    for nth in range(1, 4500):
+        assert all(limiter.consume_many(range(clients))) or nth < safe_from
+        limiter.consume_many(range(-40 * nth, -40 * nth + 40))
         clock.advance(4)
 
 

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
+from formats.make_samples import START
 from support.servers import wait_for
 
 from sluicegate import Limiter, StoreError
-from sluicegate._native import shared_path_prefixes
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and file modes")
 needs_root = pytest.mark.skipif(
@@ -22,11 +22,6 @@ needs_root = pytest.mark.skipif(
 )
 
 NEXT_LEASE, LOCKS, FIRST_SHARD = 72, 4096, 8192
-
-
-@pytest.fixture
-def path(shared_url):
-    return Path(shared_path_prefixes()[0] + shared_url.removeprefix("shared://"))
 
 
 @pytest.fixture
@@ -303,6 +298,21 @@ def test_a_gate_shares_as_widely_as_it_can_and_says_so_once(mounts, logged):
     done = run_with_mounts(mounts, IN_ITS_OWN_MOUNTS)
     assert done.stdout == "5\n"
     assert [logged in line for line in done.stderr.splitlines()] == [True]
+
+
+@needs_root
+def test_an_old_store_with_no_room_beside_it_is_copied_to_the_temporary_folder(tmp_path):
+    code = f"""
+import os, zipfile, sluicegate
+with open("/dev/shm/sluicegate-0-old", "wb", opener=lambda *it: os.open(*it, 0o600)) as file:
+    file.write(zipfile.ZipFile("{Path(__file__).parent}/formats/shared-1-full.zip").read("store"))
+options = dict(store="shared://old", name="x", clock=sluicegate.ManualClock({START}))
+for key in (0, -1, -1):
+    print(sluicegate.Limiter("1/day", algorithm="fixed-window", **options).allow(key))
+"""
+    mounts = f"mount -t tmpfs -o size=100k tmpfs /dev/shm && export TMPDIR={tmp_path}"
+    assert run_with_mounts(mounts, code).stdout.split() == ["False", "True", "False"]
+    assert os.listdir(tmp_path) == ["sluicegate-0-old@2"]
 
 
 @needs_root

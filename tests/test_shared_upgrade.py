@@ -11,16 +11,10 @@ import pytest
 from formats.make_samples import BUSY, KEYS, RATES, START, be_busy
 
 from sluicegate import Limiter, ManualClock
-from sluicegate._native import shared_path_prefixes
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses file modes and file locks")
 
 MADE_AT, LOCKS, FIRST_SHARD = 96, 4096, 8192
-
-
-@pytest.fixture
-def path(shared_url):
-    return Path(shared_path_prefixes()[0] + shared_url.removeprefix("shared://"))
 
 
 @pytest.fixture
@@ -145,6 +139,6 @@ def test_a_write_that_a_dead_worker_left_unfinished_is_undone(plant, path, open_
 
 def test_a_full_store_opens_whole_though_its_records_have_grown(plant, open_limiter, caplog):
     plant("shared-1-full")
-    limiter = open_limiter("1/day", algorithm="fixed-window")
+    limiter = open_limiter("1/day", algorithm="fixed-window", max_memory=65536)
     assert not any(limiter.consume_many(range(950)))
     assert not caplog.messages

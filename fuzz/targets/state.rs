@@ -38,7 +38,7 @@ enum Event {
     Resize(u8),
     /// What a full store does to a log.
     Coarsen(u8),
-    RestorePrecision,
+    Refine(u8),
 }
 
 struct Subject {
@@ -161,10 +161,10 @@ impl Subject {
                     assert!(!self.is_sound || self.peek(0, 0)?.remaining <= before.remaining);
                 }
             }
-            Event::RestorePrecision if self.rule.kind.is_log() => {
-                coarse::restore_precision(&mut self.state);
+            Event::Refine(level) if self.rule.kind.is_log() => {
+                coarse::refine(&mut self.state, level);
             }
-            Event::Coarsen(_) | Event::RestorePrecision => {}
+            Event::Coarsen(_) | Event::Refine(_) => {}
             Event::Resize(words) => {
                 self.is_sound = false;
                 self.state.resize(words.into(), 0);

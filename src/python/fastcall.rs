@@ -11,7 +11,9 @@ use pyo3::ffi::{self, Py_ssize_t, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString, PyTuple};
 
+use super::key;
 use super::limiter::Limiter;
+use crate::clock::recent;
 
 const NAMES: [&str; 3] = ["allow", "is_allowed", "consume"];
 const CONSUME: usize = 2;
@@ -113,9 +115,16 @@ fn answer(
     tokens: u64,
     key: Option<&Bound<'_, PyAny>>,
 ) -> Option<*mut PyObject> {
-    let key = limiter.digest_if_local(key)?;
+    limiter.takes_locally.then_some(())?;
+    let key = match key.and_then(key::plain_text) {
+        Some(text) => limiter.digest.of(&text),
+        None => match limiter.digest_of(key) {
+            Ok(digest) => digest,
+            Err(error) => return Some(raise(py, error)),
+        },
+    };
     // Reading the time here overlaps with the hashing.
-    crate::clock::recent::refresh();
+    recent::refresh();
     let fits = {
         let _detached = (!limiter.keep_gil).then(|| Detached::new(py));
         limiter.try_take_locally(tokens, key)?

@@ -44,17 +44,9 @@ pub fn digest(limit: Digest, value: &Bound<'_, PyAny>) -> PyResult<Digest> {
     }
 }
 
-/// The same with no error, which keeps the result in registers.
+/// The usual key, which is a `str`.
 #[inline(always)]
-pub fn digest_if_valid(limit: Digest, value: &Bound<'_, PyAny>) -> Option<Digest> {
-    match plain_text(value) {
-        Some(text) => Some(limit.of(&text)),
-        None => digest_other(limit, value).ok(),
-    }
-}
-
-#[inline(always)]
-fn plain_text<'a>(value: &'a Bound<'_, PyAny>) -> Option<Key<'a>> {
+pub fn plain_text<'a>(value: &'a Bound<'_, PyAny>) -> Option<Key<'a>> {
     fastcall::utf8(value.cast_exact().ok()?).map(Key::text)
 }
 

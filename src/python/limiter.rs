@@ -34,7 +34,7 @@ pub struct Limiter {
     pub keep_gil: bool,
     has_slots: bool,
     /// Whether a take needs only the key: no slot, no server, and no clock to call.
-    takes_locally: bool,
+    pub takes_locally: bool,
     /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
     entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
@@ -103,16 +103,6 @@ impl Limiter {
             &[Charge { rules: &self.rules, key, tokens }],
             report,
         )
-    }
-
-    /// The key's digest, if it is valid and `try_take_locally` may be used.
-    #[inline(always)]
-    pub fn digest_if_local(&self, key: AnyKey) -> Option<Digest> {
-        match key {
-            _ if !self.takes_locally => None,
-            Some(key) => key::digest_if_valid(self.digest, key),
-            None => Some(self.no_key),
-        }
     }
 
     /// `None`, with nothing spent, if it has to wait or the key has an override.

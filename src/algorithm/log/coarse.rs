@@ -86,9 +86,9 @@ pub fn coarsen(state: &mut [u64], level: u8) -> Option<Vec<u64>> {
     is_shorter.then(|| Entries::pack(shape.with_widths(widths).at_level(level), capacity, &list))?
 }
 
-/// Has new entries kept exactly again. Those that have merged stay so until they expire.
-pub fn restore_precision(state: &mut [u64]) {
-    if let Some(shape) = Shape::of(state) {
-        shape.at_level(0).write_to(state);
+/// Keeps new entries at `level` or finer. Those that have merged stay so until they expire.
+pub fn refine(state: &mut [u64], level: u8) {
+    if let Some(shape) = Shape::of(state).filter(|shape| shape.level() > level) {
+        shape.at_level(level).write_to(state);
     }
 }

@@ -93,14 +93,15 @@ fn pack(rule: &Rule, mut shape: Shape, mut list: Vec<Entry>) -> Option<Vec<u64>>
 /// The room to give a log that needs `needed` entries now. It doubles, unless memory is short.
 fn capacity(rule: &Rule, shape: Shape, needed: usize) -> usize {
     let most = if needed as u64 <= rule.limit { rule.limit } else { u64::MAX };
-    let wanted = if shape.level() == 0 { 2 * needed + 4 } else { coarse::capacity(needed) };
+    let wanted = if shape.level() == 0 { 2 * needed + 2 } else { coarse::capacity(needed) };
     (wanted.min(max_entries(rule)) as u64).min(most).max(needed as u64) as usize
 }
 
 impl Log<'_> {
+    /// Until an entry expires. Only a damaged one can lie outside the window.
     #[inline(always)]
-    fn time_left(&self, time: Micros) -> Micros {
-        time + self.rule.span - self.now
+    fn time_left(&self, nth: usize) -> Micros {
+        (self.entries.time(nth) + self.rule.span - self.now).clamp(1, self.rule.span)
     }
 
     /// Whether the newest entry's tokens are to move forwards to now.
@@ -141,20 +142,19 @@ impl<'a> Meter<'a> for Log<'a> {
         self.entries.used
     }
 
-    /// Only a damaged entry can lie outside the window.
     #[inline(always)]
     fn time_to(&self, level: u64) -> Micros {
         let last_to_go = self.entries.count_while(
             #[inline(always)]
             |nth| self.used() - self.entries.tokens_in(nth + 1) > level,
         );
-        self.time_left(self.entries.time(last_to_go)).min(self.rule.span).max(1)
+        self.time_left(last_to_go)
     }
 
     /// The newest entry is never empty, so it is the last to go.
     #[inline(always)]
     fn time_to_empty(&self) -> Micros {
-        if self.used() == 0 { 0 } else { self.time_left(self.entries.newest) }
+        if self.used() == 0 { 0 } else { self.time_left(self.entries.older()) }
     }
 
     #[inline(always)]
@@ -169,11 +169,11 @@ impl<'a> Meter<'a> for Log<'a> {
     /// How long until the oldest entry goes.
     #[inline(always)]
     fn mark(&self) -> [u64; 3] {
-        [if self.used() == 0 { 0 } else { self.time_left(self.entries.time(0)) as u64 }, 0, 0]
+        [if self.used() == 0 { 0 } else { self.time_left(0) as u64 }, 0, 0]
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {
-        if self.time_left(receipt.at) > 0 {
+        if receipt.at > self.now - self.rule.span {
             let holder = self.entries.count_while(|nth| self.entries.time(nth) < receipt.at);
             self.entries.remove(holder, tokens);
         }

@@ -114,7 +114,7 @@ fn a_coarse_log_is_late_by_at_most_its_fraction_of_the_window_and_of_the_limit()
             assert!(used <= newer_than(now - span - span / parts), "{rate} at {level}");
             merges += u32::from(used > truth);
             match random.u8(..100) {
-                0 => coarse::restore_precision(&mut subject.state),
+                0 => coarse::refine(&mut subject.state, random.u8(..=level)),
                 1..9 => {
                     let shorter = coarse::coarsen(&mut subject.state, random.u8(..=level));
                     subject.state = shorter.unwrap_or(subject.state);
@@ -155,7 +155,8 @@ fn no_stored_content_panics() {
         portable::read(&rule, &state);
         portable::write(&mut state);
         for op in [Op::Refund(receipt), Op::Take, Op::Owe] {
-            crate::algorithm::step(&rule, &mut state, now + 1, op, 2, true);
+            let step = crate::algorithm::step(&rule, &mut state, now + 1, op, 2, true);
+            assert!(step.is_none_or(|step| (0..=rule.span).contains(&step.outcome.reset_after)));
             repack(&rule, &mut state.clone(), now + 1);
         }
     }

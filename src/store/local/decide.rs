@@ -7,7 +7,7 @@ use crate::decision::Outcome;
 use crate::key::Digest;
 use crate::rule::{Kind, Rule};
 use crate::store::notice::Event;
-use crate::store::table::{Fixed, Id, Open, Region, Table, Usage, Visit};
+use crate::store::table::{Access, Fixed, Id, Open, Region, Table, Usage};
 use crate::store::{Charge, Report};
 
 /// Lasts while a call holds its locks. The time is read then, so no later call has an earlier one.
@@ -60,12 +60,12 @@ impl<'a, S: Shards> Decider<'a, S> {
             && !table.is_due(self.now)
             && table.override_of(charge.key).is_none()
         {
-            let visit = table.visit(charge.key);
+            let access = table.access(charge.key);
             return step_known::<true, _>(
                 table,
                 rule,
                 charge.key,
-                visit,
+                access,
                 self.now,
                 charge.tokens,
                 report,
@@ -89,9 +89,9 @@ impl<'a, S: Shards> Decider<'a, S> {
         }
         self.sweep_if_due(table);
         check_override(table, &charge)?;
-        let visit = table.visit(key);
+        let access = table.access(key);
         if let [rule] = rules {
-            let outcome = self.step(table, rule, key, visit, (Op::Take, tokens));
+            let outcome = self.step(table, rule, key, access, (Op::Take, tokens));
             report.push(outcome);
             return Ok(outcome.fits);
         }
@@ -100,11 +100,11 @@ impl<'a, S: Shards> Decider<'a, S> {
         let mut all_fit = true;
         for (nth, rule) in rules.iter().enumerate() {
             if nth + 1 < rules.len() || !all_fit {
-                all_fit &= self.fits::<false>(table, rule, key, visit, tokens);
+                all_fit &= self.fits::<false>(table, rule, key, access, tokens);
             }
         }
         for rule in rules.iter().rev() {
-            all_fit = all_fit && self.fits::<true>(table, rule, key, visit, tokens);
+            all_fit = all_fit && self.fits::<true>(table, rule, key, access, tokens);
         }
         Ok(all_fit)
     }
@@ -116,18 +116,18 @@ impl<'a, S: Shards> Decider<'a, S> {
         table: &mut Table<impl Region>,
         rule: &Rule,
         key: Digest,
-        visit: Visit,
+        access: Access,
         tokens: u64,
     ) -> bool {
         let progress = match table.fixed() {
             Some(table) => {
-                step_known::<TAKES, _>(table, rule, key, visit, self.now, tokens, &mut ())
+                step_known::<TAKES, _>(table, rule, key, access, self.now, tokens, &mut ())
             }
             None => Progress::NotStarted,
         };
         match self.finish_step(table, rule, key, progress) {
             Some(fits) => fits,
-            None => self.step(table, rule, key, visit, (op(TAKES), tokens)).fits,
+            None => self.step(table, rule, key, access, (op(TAKES), tokens)).fits,
         }
     }
 
@@ -157,7 +157,7 @@ impl<'a, S: Shards> Decider<'a, S> {
         table: &mut Table<impl Region>,
         rule: &Rule,
         key: Digest,
-        visit: Visit,
+        access: Access,
         order: (Op, u64),
     ) -> Outcome {
         let time = match rule.kind {
@@ -170,7 +170,7 @@ impl<'a, S: Shards> Decider<'a, S> {
         };
         // A damaged shard is emptied, after which the step cannot fail.
         for _ in 0..2 {
-            match self.try_step(table, rule, Id::new(key, rule), visit, time, order) {
+            match self.try_step(table, rule, Id::new(key, rule), access, time, order) {
                 Some(outcome) => return outcome,
                 None => start_afresh(self.shards, table),
             }
@@ -184,13 +184,13 @@ impl<'a, S: Shards> Decider<'a, S> {
         table: &mut Table<impl Region>,
         rule: &Rule,
         id: Id,
-        visit: Visit,
+        access: Access,
         time: Micros,
         (op, tokens): (Op, u64),
     ) -> Option<Outcome> {
         let mut fresh = [0; MAX_FRESH_WORDS];
         let mut record = match table.find(id) {
-            Some(record) => Some(table.open(record, visit)?),
+            Some(record) => Some(table.open(record, access)?),
             None => None,
         };
         let state = match &mut record {
@@ -209,7 +209,7 @@ impl<'a, S: Shards> Decider<'a, S> {
         drop(record);
         if !is_known && step.outcome.reset_after > 0 {
             let state = &fresh[..algorithm::fresh_words(rule)];
-            self.shards.count_evicted(table.put(id, state, (usage, visit), self.now)?);
+            self.shards.count_evicted(table.put(id, state, (usage, access), self.now)?);
         }
         if step.needs_repack {
             repack(self.shards, table, rule, id, time, self.now);
@@ -236,13 +236,13 @@ fn step_known<const TAKES: bool, R: Report>(
     mut table: Table<Fixed<impl Region>>,
     rule: &Rule,
     key: Digest,
-    visit: Visit,
+    access: Access,
     now: Micros,
     tokens: u64,
     report: &mut R,
 ) -> Progress {
     let Some(record) = table.find(Id::new(key, rule)) else { return Progress::NotStarted };
-    let Some(mut record) = table.open(record, visit) else { return Progress::NotStarted };
+    let Some(mut record) = table.open(record, access) else { return Progress::NotStarted };
     if tokens == 1
         && !R::DETAILS
         && let Some(step) = shortcut::step(rule, record.state(), now, TAKES)

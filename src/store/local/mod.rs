@@ -135,13 +135,8 @@ pub fn try_take<S: Shards, R: Report>(
     let decider = Decider::new(shards, clock);
     match decider.start_take(&mut table, charge, report) {
         Progress::Done { fits } => Ok(fits),
-        // The braces move these to memory only now, so the usual case keeps them in registers.
-        progress => { decider }.finish_take(
-            &mut { table },
-            Charge { key: charge.key.beside(charge.key), ..charge },
-            progress,
-            report,
-        ),
+        // Only these copies go to memory, so the usual case keeps the originals in registers.
+        progress => { decider }.finish_take(&mut { table }, Charge { ..charge }, progress, report),
     }
 }
 
@@ -166,10 +161,10 @@ fn try_apply_layers<S: Shards, R: Report>(
         let (mut all_fit, mut nth) = (true, 0);
         for charge in charges {
             let table = tables.of(charge.key);
-            let visit = table.visit(charge.key);
+            let access = table.access(charge.key);
             for rule in charge.rules {
                 let order = action.op(nth, rule, charge.tokens);
-                let outcome = decider.step(table, rule, charge.key, visit, order);
+                let outcome = decider.step(table, rule, charge.key, access, order);
                 report.push(outcome);
                 (all_fit, nth) = (all_fit && outcome.fits, nth + 1);
             }

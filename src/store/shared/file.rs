@@ -72,7 +72,7 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
                 obstacles.join(", ")
             ));
         }
-        if max_bytes.is_some() && shared.mapping.layout() != wanted {
+        if max_bytes.is_some() && !upgrade::has_size(&shared, wanted) {
             let (path, bytes) = (path.display(), shared.mapping.layout().bytes());
             warnings.push(format!(
                 "{path} keeps its size of {bytes} bytes; remove it for a new max_memory to apply"

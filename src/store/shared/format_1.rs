@@ -115,7 +115,7 @@ fn import(mut records: &mut [u64], tables: &mut [Table<Draft>]) -> Option<()> {
             None
         };
         let table = &mut tables[local::shard_among(tables.len(), Digest::new(key, rule))];
-        let marks = (Usage(usage), table.visit(Digest::new(key, rule)));
+        let marks = (Usage(usage), table.access(Digest::new(key, rule)));
         table.put(
             Id::of_mixed(key, rule, is_log),
             log.as_deref().unwrap_or(state),

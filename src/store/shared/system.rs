@@ -7,6 +7,8 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+#[cfg(target_os = "linux")]
+use memmap2::Advice;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::layout::{self, FIRST_SHARD, Layout};
@@ -35,15 +37,17 @@ impl Mapping {
 
     /// Gives these words memory, or fails where a first touch would raise SIGBUS. `None` if the
     /// system has no such call.
+    #[cfg(target_os = "linux")]
     pub fn populate(&self, words: Range<usize>) -> Option<io::Result<()>> {
-        #[cfg(target_os = "linux")]
-        let result =
-            self.map.advise_range(memmap2::Advice::PopulateWrite, words.start * 8, words.len() * 8);
-        #[cfg(not(target_os = "linux"))]
-        let result = Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{words:?}")));
-        Some(result).filter(
-            |result| !matches!(result, Err(error) if error.kind() == io::ErrorKind::InvalidInput),
-        )
+        match self.map.advise_range(Advice::PopulateWrite, words.start * 8, words.len() * 8) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => None,
+            result => Some(result),
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn populate(&self, _words: Range<usize>) -> Option<io::Result<()>> {
+        None
     }
 
     #[inline(always)]
@@ -150,7 +154,7 @@ impl MappedLock {
         let own = File::options().read(true).write(true).open(path).ok()?;
         record_lock(&own, libc::F_OFD_SETLK, libc::F_WRLCK as _, byte..byte + 1).ok()?;
         let map = MmapOptions::new().len(1).map_raw(&own).ok()?;
-        map.advise(memmap2::Advice::DontFork).ok()?;
+        map.advise(Advice::DontFork).ok()?;
         Some(MappedLock { map: Some(map), generation: generation() })
     }
 

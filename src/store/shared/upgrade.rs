@@ -31,6 +31,13 @@ pub fn remove_successors(path: &Path) {
     successors(path).iter().for_each(|successor| _ = fs::remove_file(successor));
 }
 
+/// Whether a store has the size that is wanted, or is a copy that had to be a little larger.
+pub fn has_size(shared: &Shared, wanted: Layout) -> bool {
+    let is_copy = shared.mapping.atomics()[layout::MADE_AT].load(Relaxed) != 0;
+    let most = if is_copy { wanted.bytes() * 3 / 2 } else { wanted.bytes() };
+    (wanted.bytes()..=most).contains(&shared.mapping.layout().bytes())
+}
+
 /// A store of format 1, locked for set-up.
 pub struct Old<'a> {
     pub path: &'a Path,

@@ -5,15 +5,19 @@
 //! logs coarsened, and only if that is not enough does it lose its least used keys.
 
 use std::cmp::Reverse;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
-use super::{Region, Table, journal, kill, record};
+use super::{HAS_DROPPED, Region, Table, journal, kill, record};
 use crate::algorithm::coarse::{self, COARSEST, FINE_ENOUGH};
 use crate::clock::Micros;
 
 /// A shard keeps one recent key for each so many of its words. In 48 MB that is 113,000 keys, so
 /// that every shard has its part of the last 100,000 even if chance gives it more than others.
 const WORDS_FOR_A_RECENT_KEY: usize = 52;
+
+/// A sixteenth of a limit. Dropping a key that has used less errs no more than a log that is fine
+/// enough does.
+const BARELY_USED: u16 = u16::MAX / 16;
 
 /// What an eviction cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,8 +45,14 @@ struct Candidate {
     is_log: bool,
     limit: u16,
     share: u16,
-    last_visit: u64,
+    last_access: u64,
     standing: Standing,
+}
+
+impl Candidate {
+    fn extent(&self) -> Range<usize> {
+        self.at..self.at + self.size - 1
+    }
 }
 
 /// The records of one limit.
@@ -80,11 +90,11 @@ fn fair_share(limits: &[Limit], room: usize) -> usize {
 }
 
 /// Marks the records of the last keys seen, as many as fit in most of `room`. `records` are in
-/// the order of their last visits, the latest first.
+/// the order of their last accesses, the latest first.
 fn mark_recent(records: &mut [Candidate], room: usize) {
     let overrides = records.iter().filter(|record| record.standing == Standing::Override);
     let mut size: usize = overrides.map(|record| record.size).sum();
-    let keys = records.chunk_by_mut(|one, other| one.last_visit == other.last_visit);
+    let keys = records.chunk_by_mut(|one, other| one.last_access == other.last_access);
     for key in
         keys.filter(|key| key[0].standing != Standing::Override).take(room / WORDS_FOR_A_RECENT_KEY)
     {
@@ -101,12 +111,12 @@ impl<R: Region> Table<R> {
     #[cold]
     pub(super) fn evict(&mut self, room: usize, now: Micros) -> Option<Evicted> {
         let mut records = self.candidates(now)?;
-        records.sort_unstable_by_key(|record| Reverse(record.last_visit));
+        records.sort_unstable_by_key(|record| Reverse(record.last_access));
         mark_recent(&mut records, room);
         // Among equally used keys the newer half is spared, since its clients may still be at it.
         // Of the others the newest go first, so that a flood displaces only its own keys.
-        let middle = records.get(records.len() / 2).map_or(0, |record| record.last_visit);
-        records.sort_by_key(|it| (it.limit, it.standing, it.share, it.last_visit > middle));
+        let middle = records.get(records.len() / 2).map_or(0, |record| record.last_access);
+        records.sort_by_key(|it| (it.limit, it.standing, it.share, it.last_access > middle));
 
         let by_limit = records.chunk_by_mut(|one, other| one.limit == other.limit);
         let mut limits: Vec<Limit> = by_limit.map(Limit::of).collect();
@@ -130,9 +140,9 @@ impl<R: Region> Table<R> {
                     size,
                     least_size: least_log.map_or(size, |words| record::HEAD + words + 1),
                     is_log: least_log.is_some(),
-                    limit: record.visit().limit(),
+                    limit: record.access().limit(),
                     share: record.usage().share(),
-                    last_visit: record.visit().number(),
+                    last_access: record.access().number(),
                     standing: if record.is_override() {
                         Standing::Override
                     } else {
@@ -150,15 +160,24 @@ impl<R: Region> Table<R> {
         let half_of_the_excess = (limit.size - allowance) / 2;
         let enough = allowance + half_of_the_excess;
         self.coarsen(limit, 0..=FINE_ENOUGH, allowance, evicted)?;
+        // Keys are being dropped in any case, so coarser logs would only hurt busy clients.
+        if self.header(HAS_DROPPED) != 0 && limit.size > enough {
+            let is_light =
+                |it: &Candidate| it.standing == Standing::Ordinary && it.share <= BARELY_USED;
+            self.drop_keys(limit, is_light, allowance, evicted);
+            if limit.size <= enough {
+                return self.refine(limit);
+            }
+        }
         // Among many light keys, coarser logs would spare few of them and only hurt busy clients.
-        let least_size: usize = limit.records.iter().map(|record| record.least_size).sum();
+        let least_size: usize = limit.records.iter().map(|it| it.least_size.min(it.size)).sum();
         if least_size + half_of_the_excess <= limit.size {
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
         }
         if limit.size > enough {
-            self.drop_keys(limit, Standing::Ordinary, allowance, evicted);
+            self.drop_keys(limit, |it| it.standing == Standing::Ordinary, allowance, evicted);
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
-            self.drop_keys(limit, Standing::Recent, enough, evicted);
+            self.drop_keys(limit, |it| it.standing == Standing::Recent, enough, evicted);
         }
         Some(())
     }
@@ -178,7 +197,7 @@ impl<R: Region> Table<R> {
                 if limit.size <= goal {
                     return Some(());
                 }
-                let extent = log.at..log.at + log.size - 1;
+                let extent = log.extent();
                 let state = words.get_mut(extent.clone())?.get_mut(record::HEAD..)?;
                 let (old_len, was_exact) = (state.len(), coarse::level(state) == 0);
                 if let Some(shorter) = coarse::coarsen(state, level)
@@ -193,19 +212,30 @@ impl<R: Region> Table<R> {
         Some(())
     }
 
-    /// Drops records of one standing, the least used first, until the limit is down to `goal`.
+    /// Brings the logs that were made coarsest back to being fine enough.
+    fn refine(&mut self, limit: &Limit) -> Option<()> {
+        for log in limit.records.iter().filter(|it| it.is_log && it.size > 0) {
+            coarse::refine(
+                self.0.words().get_mut(log.extent())?.get_mut(record::HEAD..)?,
+                FINE_ENOUGH,
+            );
+        }
+        Some(())
+    }
+
+    /// Drops records that `may_go`, the least used first, until the limit is down to `goal`.
     fn drop_keys(
         &mut self,
         limit: &mut Limit,
-        standing: Standing,
+        may_go: impl Fn(&Candidate) -> bool,
         goal: usize,
         evicted: &mut Evicted,
     ) {
-        for record in limit.records.iter_mut().filter(|record| record.standing == standing) {
+        for record in limit.records.iter_mut().filter(|it| it.size > 0 && may_go(it)) {
             if limit.size <= goal {
                 return;
             }
-            kill(self.0.words(), record.at..record.at + record.size - 1);
+            kill(self.0.words(), record.extent());
             limit.size -= std::mem::take(&mut record.size);
             evicted.dropped += 1;
         }

@@ -10,13 +10,13 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use super::record::{self, Record, Usage, Visit};
-use super::{END, HAS_OVERRIDES, HEADER_WORDS, INDEX, Region, SWEEP_AT, TOP, Table, join, split};
+use super::record::{self, Access, Record, Usage};
+use super::{END, HAS_DROPPED, HEADER_WORDS, INDEX, Region, SWEEP_AT, TOP, Table, join, split};
 use crate::algorithm::HEAD_WORDS;
 use crate::clock::Micros;
 
 /// While compacting: the records are those before one offset and those from another on.
-const GAP: usize = HAS_OVERRIDES + 1;
+const GAP: usize = HAS_DROPPED + 1;
 /// While shortening a record: its offset, and how many words to copy there from `TOP`.
 const REDO: usize = GAP + 1;
 /// While changing a record: `TOP` as it was, and the record's offset if it existed.
@@ -74,14 +74,14 @@ pub struct Open<'a, R: Region> {
 
 impl<'a, R: Region> Open<'a, R> {
     #[inline(always)]
-    pub(super) fn new(words: &'a mut [u64], record: Range<usize>, visit: Visit) -> Option<Self> {
+    pub(super) fn new(words: &'a mut [u64], record: Range<usize>, access: Access) -> Option<Self> {
         let in_records = record.start.checked_sub(HEADER_WORDS)?..record.end - HEADER_WORDS;
         (record.end <= words.len() && in_records.end >= in_records.start + record::MIN_WORDS)
             .then_some(())?;
         begin::<R>(words, Some(record.start));
         let (header, records) = words.split_first_chunk_mut()?;
         let record = records.get_mut(in_records)?;
-        record[record::VISIT] = visit.0;
+        record[record::ACCESS] = access.0;
         Some(Open { header, record, region: PhantomData })
     }
 

@@ -29,7 +29,7 @@ use crate::key::Digest;
 pub use evict::Evicted;
 pub use index::MAX_WORDS;
 pub use journal::Open;
-pub use record::{Id, Usage, Visit};
+pub use record::{Access, Id, Usage};
 
 /// Where the records end.
 const TOP: usize = 0;
@@ -42,10 +42,12 @@ const VACANCIES: usize = 3;
 /// The words in gaps.
 const GARBAGE: usize = 4;
 const SWEEP_AT: usize = 5;
-/// Counts the visits to the shard.
-const VISITS: usize = 6;
+/// Counts the accesses to the shard.
+const ACCESSES: usize = 6;
 /// Not zero if a key here may have an override.
 const HAS_OVERRIDES: usize = 7;
+/// Not zero if it has dropped a key since it was last half empty.
+const HAS_DROPPED: usize = 8;
 pub const HEADER_WORDS: usize = journal::WORDS.end;
 
 /// The memory under one shard, to which the holder has sole access.
@@ -112,14 +114,14 @@ impl<R: Region> Table<R> {
         self.0.words().get(SWEEP_AT).is_some_and(|due| now >= *due as Micros)
     }
 
-    /// Begins a call's dealings with one key, under all of its rules.
+    /// Counts one access to a key. All the records of its rules are stamped with the result.
     #[inline(always)]
-    pub fn visit(&mut self, key: Digest) -> Visit {
-        let number = self.0.words().get_mut(VISITS).map_or(0, |visits| {
-            *visits = visits.wrapping_add(1);
-            *visits
+    pub fn access(&mut self, key: Digest) -> Access {
+        let number = self.0.words().get_mut(ACCESSES).map_or(0, |accesses| {
+            *accesses = accesses.wrapping_add(1);
+            *accesses
         });
-        Visit::new(key.limit_tag(), number)
+        Access::new(key.limit_tag(), number)
     }
 
     /// Starts to load what is most likely `id`'s record into the cache, and returns its offset.
@@ -156,8 +158,8 @@ impl<R: Region> Table<R> {
 
     /// Opens a record, for its state to be edited in place.
     #[inline(always)]
-    pub fn open(&mut self, record: Range<usize>, visit: Visit) -> Option<Open<'_, R>> {
-        Open::new(self.0.words(), record, visit)
+    pub fn open(&mut self, record: Range<usize>, access: Access) -> Option<Open<'_, R>> {
+        Open::new(self.0.words(), record, access)
     }
 
     /// Moves `id`'s state to a new record, as `repack` gives it.
@@ -171,7 +173,7 @@ impl<R: Region> Table<R> {
         let record = record::Record(
             self.0.words().get_mut(extent).filter(|it| it.len() >= record::MIN_WORDS)?,
         );
-        let marks = (record.usage(), record.visit());
+        let marks = (record.usage(), record.access());
         let state = repack(&mut record.0[record::HEAD..])?;
         self.put(id, &state, marks, now)
     }
@@ -182,7 +184,7 @@ impl<R: Region> Table<R> {
         &mut self,
         id: Id,
         state: &[u64],
-        (usage, visit): (Usage, Visit),
+        (usage, access): (Usage, Access),
         now: Micros,
     ) -> Option<Evicted> {
         let len = record::HEAD + state.len();
@@ -196,7 +198,7 @@ impl<R: Region> Table<R> {
         let (at, replaced) = (words[TOP] as usize, older.as_ref().map(|older| older.start));
         journal::begin::<R>(words, replaced);
         let (head, body) = words.get_mut(at..at + len)?.split_at_mut(record::HEAD);
-        head.copy_from_slice(&[id.first_word(len), id.key, usage.0, visit.0]);
+        head.copy_from_slice(&[id.first_word(len), id.key, usage.0, access.0]);
         body.copy_from_slice(state);
         words[TOP] = (at + len) as u64;
         index::link(words, id, at, replaced)?;
@@ -220,9 +222,10 @@ impl<R: Region> Table<R> {
         (words <= half).then_some(())?;
         let evicted = self.make_room(record::HEAD + state.len(), now)?;
         self.has_room(record::HEAD + state.len()).then_some(())?;
+        let marks = (Usage::OF_AN_OVERRIDE, self.access(key));
+        self.put(Id::of_override(key), state, marks, now)?;
         self.0.words()[HAS_OVERRIDES] = 1;
-        let marks = (Usage::OF_AN_OVERRIDE, self.visit(key));
-        self.put(Id::of_override(key), state, marks, now).map(|_| evicted)
+        Some(evicted)
     }
 
     pub fn end_override(&mut self, key: Digest) {

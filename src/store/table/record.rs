@@ -1,7 +1,7 @@
 //! One key's usage under one rule, as a shard holds it.
 //!
 //! ```text
-//! [ rule and length | key | expiry and share | limit and last visit | state... ]
+//! [ rule and length | key | expiry and share | limit and last access | state... ]
 //! ```
 //!
 //! A dead record, or any other gap, is just a first word with a length and no `LIVE` bit.
@@ -14,7 +14,7 @@ use crate::key::Digest;
 use crate::rule::Rule;
 
 pub const USAGE: usize = 2;
-pub const VISIT: usize = 3;
+pub const ACCESS: usize = 3;
 pub const HEAD: usize = 4;
 pub const MIN_WORDS: usize = HEAD + 3;
 pub const MAX_WORDS: usize = LOW as usize;
@@ -96,14 +96,14 @@ impl Usage {
     }
 }
 
-/// Which limit a record belongs to, and which of its shard's visits last came to it.
+/// Which limit a record belongs to, and the number of the last access to it in its shard.
 #[derive(Clone, Copy)]
-pub struct Visit(pub(super) u64);
+pub struct Access(pub(super) u64);
 
-impl Visit {
+impl Access {
     #[inline(always)]
-    pub(super) fn new(limit: u16, number: u64) -> Visit {
-        Visit(number << 16 | u64::from(limit))
+    pub(super) fn new(limit: u16, number: u64) -> Access {
+        Access(number << 16 | u64::from(limit))
     }
 
     pub(super) fn limit(self) -> u16 {
@@ -123,8 +123,8 @@ impl Record<'_> {
         Usage(self.0[USAGE])
     }
 
-    pub fn visit(&self) -> Visit {
-        Visit(self.0[VISIT])
+    pub fn access(&self) -> Access {
+        Access(self.0[ACCESS])
     }
 
     pub fn is_override(&self) -> bool {

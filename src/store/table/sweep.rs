@@ -1,7 +1,9 @@
 //! Making room in a shard: growing it, closing its gaps, and dropping what has expired.
 
 use super::record::{self, Record};
-use super::{END, GARBAGE, HAS_OVERRIDES, HEADER_WORDS, INDEX, SWEEP_AT, TOP, VACANCIES};
+use super::{
+    END, GARBAGE, HAS_DROPPED, HAS_OVERRIDES, HEADER_WORDS, INDEX, SWEEP_AT, TOP, VACANCIES,
+};
 use super::{Evicted, Id, Region, Table, index, join, journal};
 use crate::algorithm::coarse;
 use crate::clock::{Micros, SECOND};
@@ -92,6 +94,8 @@ impl<R: Region> Table<R> {
         words[TOP] = top as u64;
         journal::compact::<R>(words, |record| record.usage().expires() > now)?;
         words[GARBAGE] = 0;
+        words[HAS_DROPPED] =
+            (evicted.dropped > 0 || words[HAS_DROPPED] != 0 && live.words > room / 2).into();
         let median_expiry = self.build_index(live.records, wanted, end)?;
 
         // By the median expiry half of the records are gone or renewed, which pays for a sweep.
@@ -124,7 +128,7 @@ impl<R: Region> Table<R> {
         })?;
         if in_use <= most {
             self.for_each(|_, mut record| {
-                record.log().into_iter().for_each(coarse::restore_precision)
+                record.log().into_iter().for_each(|log| coarse::refine(log, 0))
             })?;
         }
         Some(in_use <= most)

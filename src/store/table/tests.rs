@@ -57,7 +57,7 @@ impl Table<File> {
 
     /// Adds a record of three words that lasts an hour. Returns how many others were dropped.
     fn add(&mut self, key: Digest, share: u16, now: Micros) -> u64 {
-        let marks = (Usage::new(now + 3600 * SECOND, share), self.visit(key));
+        let marks = (Usage::new(now + 3600 * SECOND, share), self.access(key));
         self.put(id(key), &[0; 3], marks, now).unwrap().dropped
     }
 
@@ -98,11 +98,11 @@ fn a_death_at_any_point_leaves_every_key_whole() {
             state = model[&nth].clone();
             state[..3].fill(round);
         }
-        let visit = table.visit(key);
+        let access = table.access(key);
         let has_lived = table.risk(&mut random, |table| match found {
-            Some(record) => table.open(record, visit).unwrap().state().copy_from_slice(&state),
+            Some(record) => table.open(record, access).unwrap().state().copy_from_slice(&state),
             None => {
-                let evicted = table.put(id(key), &state, (Usage::new(SECOND, 1), visit), 0);
+                let evicted = table.put(id(key), &state, (Usage::new(SECOND, 1), access), 0);
                 assert_eq!(evicted, Some(Evicted::default()));
             }
         });
@@ -130,7 +130,7 @@ fn a_death_while_logs_are_coarsened_loses_no_token() {
         let (mut table, mut stored) = (Table::of(8192), Vec::new());
         for key in (0..100).map(|nth| digest(0, nth)) {
             let (id, marks) =
-                (Id::new(key, &rule), (Usage::new(4000 * SECOND, 1), table.visit(key)));
+                (Id::new(key, &rule), (Usage::new(4000 * SECOND, 1), table.access(key)));
             match table.risk(&mut random, |table| _ = table.put(id, &log, marks, 0).unwrap()) {
                 true => stored.push(id),
                 false => deaths += 1,
@@ -166,8 +166,8 @@ fn the_last_keys_seen_stay_however_little_they_have_used() {
     for nth in 0..20_000 {
         table.add(digest(0, nth), 9, 0);
         if nth % 150 == 0 {
-            let (record, visit) = (table.find(id(client)).unwrap(), table.visit(client));
-            table.open(record, visit).unwrap();
+            let (record, access) = (table.find(id(client)).unwrap(), table.access(client));
+            table.open(record, access).unwrap();
         }
     }
     assert!((19_850..20_000).all(|nth| table.has(digest(0, nth))));
@@ -206,8 +206,8 @@ fn no_content_panics_or_hangs() {
         let place = random.usize(..512) >> random.u8(..6);
         table.0.0[place] = random.u64(..) >> random.choice([0, 0, 30, 55, 58, 63]).unwrap();
         let key = digest(random.u64(..3), random.u64(..40));
-        let (id, visit) = (Id::of_mixed(key.0, key.1, random.bool()), table.visit(key));
-        if let Some(mut record) = table.find(id).and_then(|record| table.open(record, visit)) {
+        let (id, access) = (Id::of_mixed(key.0, key.1, random.bool()), table.access(key));
+        if let Some(mut record) = table.find(id).and_then(|record| table.open(record, access)) {
             record.state()[0] = 1;
         }
         table.override_of(key);
@@ -217,7 +217,7 @@ fn no_content_panics_or_hangs() {
             0 => table.recover(),
             1 => table.sweep(0, now).map(drop),
             2 => table.put_override(key, &state, now).map(drop),
-            _ => table.put(id, &state, (Usage::new(now + 5000, 1), visit), now).map(drop),
+            _ => table.put(id, &state, (Usage::new(now + 5000, 1), access), now).map(drop),
         };
         if worked.is_none() {
             faults += 1;
