@@ -107,6 +107,23 @@ def test_a_slot_is_held_until_it_is_left(options, clock):
     assert limiter.peek(799, "a") and not limiter.peek(800, "a")
 
 
+def test_refunds_leave_every_store_merging_the_same_entries(options, clock):
+    limiters = [
+        Limiter("900/minute", algorithm="sliding-counter", **it)
+        for it in (options, {"clock": clock})
+    ]
+    chance, held = random.Random(3), []
+    for _ in range(600):
+        clock.advance(chance.choice([0, 0.1, 0.3] * 70 + [61]))
+        tokens = chance.choice([1, 1, 1, 3])
+        held.append([limiter.reserve(tokens) for limiter in limiters])
+        if len(held) > 3:
+            actual = chance.choice([0, 1])
+            for reservation in held.pop(chance.randrange(3)):
+                reservation.settle(actual)
+        assert limiters[0].peek(880) == limiters[1].peek(880)
+
+
 def test_on_its_own_a_concurrency_rule_counts_tokens(options):
     limiter = Limiter("5 concurrent", **options)
     with limiter.reserve(3):

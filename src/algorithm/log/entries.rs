@@ -347,20 +347,17 @@ impl<'a> Entries<'a> {
         let time = self.time(nth);
         let after = self.count_while(|other| self.time(other) <= time).max(nth);
         let through = self.tokens_in(after + usize::from(time == self.newest));
-        let tokens = tokens.min(through.saturating_sub(self.tokens_in(nth)));
-        if self.has_totals() {
-            for later in nth..self.older {
-                self.set_total(later, self.tokens_in(later + 1).wrapping_sub(tokens));
-            }
-        } else {
-            let gone = (after - nth).min(tokens as usize);
-            self.older -= gone;
-            for later in nth..self.older {
-                self.set_time(later, self.stored_time(later + gone) as Micros);
-            }
+        let held = through.saturating_sub(self.tokens_in(nth));
+        let tokens = tokens.min(held);
+        // No entry is left empty, so that a log has the same entries in either form.
+        let emptied = if self.has_totals() { u64::from(tokens == held) } else { tokens };
+        let gone = (after - nth).min(emptied as usize);
+        for later in nth..self.older - gone {
+            self.set_total(later, self.tokens_in(later + gone + 1).wrapping_sub(tokens));
+            self.set_time(later, self.stored_time(later + gone) as Micros);
         }
+        self.older -= gone;
         self.used -= tokens;
-        // The newest entry is never empty, unless the whole log is.
         while self.older > 0 && self.tokens_in_newest() == 0 {
             (self.newest, self.older) = (self.time(self.older - 1), self.older - 1);
         }

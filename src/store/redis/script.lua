@@ -303,7 +303,11 @@ local function log(kind, span, state, key, field)
     elseif at > now - span then
       local holder = search(at - 1, -1)
       local before = holder > 1 and unpack('<d', older, holder - 8) or expired
-      tokens = min(tokens, ((holder < #older and unpack('<d', older, holder + 8) or total) - before) % WRAP)
+      local held = ((holder < #older and unpack('<d', older, holder + 8) or total) - before) % WRAP
+      tokens = min(tokens, held)
+      if tokens == held then
+        older = older:sub(1, holder - 1) .. older:sub(holder + 16)
+      end
       lower(holder, 0, tokens)
       total = (total - tokens) % WRAP
       while older ~= '' and unpack('<d', older, #older - 7) == total do
