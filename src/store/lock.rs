@@ -101,13 +101,6 @@ impl<T: Default> Stripes<T> {
     }
 }
 
-impl<'a, T> Guard<'a, T> {
-    #[inline(always)]
-    pub fn map<U>(self, part: impl FnOnce(&mut T) -> &mut U) -> Guard<'a, U> {
-        Guard { value: part(self.value), _lock: self._lock }
-    }
-}
-
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 

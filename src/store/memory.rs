@@ -24,7 +24,7 @@ pub struct Memory {
     evictions: [AtomicU64; 2],
     boot_time: Micros,
     shard_words: usize,
-    shards: Stripes<Option<Box<Heap>>>,
+    shards: Stripes<Heap>,
 }
 
 impl Memory {
@@ -52,11 +52,7 @@ impl Shards for Memory {
 
     #[inline(always)]
     fn try_lock(&self, shard: usize) -> Result<Table<Locked<'_>>, Busy> {
-        let guard = self.shards.try_lock(shard).ok_or(Busy(shard))?;
-        let heap = guard.map(
-            #[inline(always)]
-            |heap| &mut **heap.get_or_insert_default(),
-        );
+        let heap = self.shards.try_lock(shard).ok_or(Busy(shard))?;
         Ok(Table(Locked { heap, shard, max_words: self.shard_words }))
     }
 
@@ -78,7 +74,7 @@ impl Shards for Memory {
 /// A shard's words. A decision reaches them without asking what kind of memory they are in.
 struct Heap {
     words: NonNull<[u64]>,
-    owner: Owner,
+    owner: Option<Box<Owner>>,
 }
 
 enum Owner {
@@ -91,14 +87,14 @@ unsafe impl Send for Heap {}
 
 impl Default for Heap {
     fn default() -> Heap {
-        Heap::small(0)
+        Heap { words: NonNull::slice_from_raw_parts(NonNull::dangling(), 0), owner: None }
     }
 }
 
 impl Heap {
     fn small(len: usize) -> Heap {
         let mut words = vec![0; len];
-        Heap { words: words.as_mut_slice().into(), owner: Owner::Vec(words) }
+        Heap { words: words.as_mut_slice().into(), owner: Some(Owner::Vec(words).into()) }
     }
 
     fn mapped(shard: usize, max_words: usize) -> Option<Heap> {
@@ -109,7 +105,10 @@ impl Heap {
         #[cfg(target_os = "linux")]
         let _ = mapping.advise(memmap2::Advice::NoHugePage);
         let words: &mut [u64] = bytemuck::cast_slice_mut(&mut mapping);
-        Some(Heap { words: (&mut words[start..]).into(), owner: Owner::Mapping(mapping) })
+        Some(Heap {
+            words: (&mut words[start..]).into(),
+            owner: Some(Owner::Mapping(mapping).into()),
+        })
     }
 
     #[inline(always)]
@@ -139,7 +138,7 @@ impl Region for Locked<'_> {
     }
 
     fn resize(&mut self, from: usize, to: usize) -> bool {
-        if from < to && matches!(self.heap.owner, Owner::Mapping(_)) {
+        if from < to && matches!(self.heap.owner.as_deref(), Some(Owner::Mapping(_))) {
             return true;
         }
         let heap = match to {

@@ -29,18 +29,18 @@ pub struct Log<'a> {
 
 /// Into how many slices the window is cut once a log has its most entries.
 #[inline(always)]
-fn slices(rule: &Rule) -> usize {
-    if rule.kind == Kind::SlidingLog { 1000 } else { 60 }
+fn slices(kind: Kind) -> usize {
+    if kind == Kind::SlidingLog { 1000 } else { 60 }
 }
 
 fn slice(rule: &Rule) -> Micros {
-    (rule.span as u64).div_ceil(slices(rule) as u64) as Micros
+    (rule.span as u64).div_ceil(slices(rule.kind) as u64) as Micros
 }
 
 /// The margin above the number of slices spreads the cost of merging.
 #[inline(always)]
-fn max_entries(rule: &Rule) -> usize {
-    slices(rule) + slices(rule) / 8
+fn max_entries(kind: Kind) -> usize {
+    slices(kind) + slices(kind) / 8
 }
 
 /// Whether two times lie in the same slice. Slices count from the Unix epoch.
@@ -66,7 +66,7 @@ pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
     let shape = Shape::new(rule.span, rule.limit).at_level(old.shape.level());
     let shape = shape.merging(old.shape.is_merging());
     let are_singles = !old.has_totals() && old.tokens_in_newest() <= MOST_SINGLES_AT_ONCE;
-    if are_singles && old.used <= max_entries(rule) as u64 && shape.level() == 0 {
+    if are_singles && old.used <= max_entries(rule.kind) as u64 && shape.level() == 0 {
         return Some(old.resized(shape, capacity(rule, shape, old.used as usize)));
     }
     pack(rule, shape, old.list())
@@ -74,14 +74,14 @@ pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
 
 /// The smaller of the two forms of a log of these entries, with room to grow.
 fn pack(rule: &Rule, mut shape: Shape, mut list: Vec<Entry>) -> Option<Vec<u64>> {
-    if list.len() > max_entries(rule) {
+    if list.len() > max_entries(rule.kind) {
         let newest = list.pop()?;
         merge_forwards(&mut list, |earlier, later| share_a_slice(earlier.0, later.0, slice(rule)));
         list.push(newest);
         shape = shape.merging(true);
     }
     let used: u64 = list.iter().map(|(_, tokens)| tokens).sum();
-    let most_singles = (list.len() + list.len() / 2).min(max_entries(rule)) as u64;
+    let most_singles = (list.len() + list.len() / 2).min(max_entries(rule.kind)) as u64;
     if used <= most_singles && !shape.is_merging() && shape.level() == 0 {
         return Entries::pack(shape, capacity(rule, shape, used as usize), &list);
     }
@@ -94,7 +94,7 @@ fn pack(rule: &Rule, mut shape: Shape, mut list: Vec<Entry>) -> Option<Vec<u64>>
 fn capacity(rule: &Rule, shape: Shape, needed: usize) -> usize {
     let most = if needed as u64 <= rule.limit { rule.limit } else { u64::MAX };
     let wanted = if shape.level() == 0 { 2 * needed + 2 } else { coarse::capacity(needed) };
-    (wanted.min(max_entries(rule)) as u64).min(most).max(needed as u64) as usize
+    (wanted.min(max_entries(rule.kind)) as u64).min(most).max(needed as u64) as usize
 }
 
 impl Log<'_> {
@@ -182,7 +182,7 @@ impl<'a> Meter<'a> for Log<'a> {
     #[inline(always)]
     fn save(self) -> bool {
         let needs_repack =
-            !self.entries.has_room() || self.entries.needed() > max_entries(self.rule) as u64;
+            !self.entries.has_room() || self.entries.needed() > max_entries(self.rule.kind) as u64;
         self.entries.save();
         needs_repack
     }

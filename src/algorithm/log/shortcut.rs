@@ -51,7 +51,7 @@ fn on_plain_times(
     if !(takes && fits) {
         return Some((fits, used as u64));
     }
-    (used < ring.len() && used < max_entries(rule)).then_some(())?;
+    (used < ring.len() && used < max_entries(Kind::SlidingLog)).then_some(())?;
     while age > 0 && older < used {
         let end =
             if first + older < ring.len() { first + older } else { first + older - ring.len() };

@@ -79,16 +79,17 @@ impl<'a, S: Shards> Decider<'a, S> {
     pub fn finish_take(
         &mut self,
         table: &mut Table<impl Region>,
-        charge: Charge,
+        rules: &[Rule],
+        key: Digest,
+        tokens: u64,
         progress: Progress,
         report: &mut impl Report,
     ) -> Result<bool, Blocked> {
-        let Charge { rules, key, tokens } = charge;
         if let Some(fits) = self.finish_step(table, &rules[0], key, progress) {
             return Ok(fits);
         }
         self.sweep_if_due(table);
-        check_override(table, &charge)?;
+        check_override(table, &Charge { rules, key, tokens })?;
         let access = table.access(key);
         if let [rule] = rules {
             let outcome = self.step(table, rule, key, access, (Op::Take, tokens));

@@ -131,12 +131,13 @@ pub fn try_take<S: Shards, R: Report>(
     charge: Charge,
     report: &mut R,
 ) -> Result<bool, Blocked> {
-    let mut table = shards.try_lock(shard_of(shards, charge.key))?;
+    let Charge { rules, key, tokens } = charge;
+    let mut table = shards.try_lock(shard_of(shards, key))?;
     let decider = Decider::new(shards, clock);
     match decider.start_take(&mut table, charge, report) {
         Progress::Done { fits } => Ok(fits),
         // Only these copies go to memory, so the usual case keeps the originals in registers.
-        progress => { decider }.finish_take(&mut { table }, Charge { ..charge }, progress, report),
+        progress => { decider }.finish_take(&mut { table }, rules, key, tokens, progress, report),
     }
 }
 
@@ -205,7 +206,7 @@ pub fn take_each<S: Shards>(
         let (table, charge) = (tables.of(key), Charge { rules, key, tokens });
         fits.push(match decider.start_take(table, charge, &mut ()) {
             Progress::Done { fits } => fits,
-            progress => match decider.finish_take(table, charge, progress, &mut ()) {
+            progress => match decider.finish_take(table, rules, key, tokens, progress, &mut ()) {
                 Ok(fits) => fits,
                 Err(_) => break,
             },

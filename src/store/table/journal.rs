@@ -75,12 +75,11 @@ pub struct Open<'a, R: Region> {
 impl<'a, R: Region> Open<'a, R> {
     #[inline(always)]
     pub(super) fn new(words: &'a mut [u64], record: Range<usize>, access: Access) -> Option<Self> {
-        let in_records = record.start.checked_sub(HEADER_WORDS)?..record.end - HEADER_WORDS;
-        (record.end <= words.len() && in_records.end >= in_records.start + record::MIN_WORDS)
-            .then_some(())?;
+        let len = Some(record.end - record.start).filter(|len| *len >= record::MIN_WORDS)?;
+        // If what follows fails, the shard is damaged and is emptied, notes and all.
         begin::<R>(words, Some(record.start));
         let (header, records) = words.split_first_chunk_mut()?;
-        let record = records.get_mut(in_records)?;
+        let record = records.get_mut(record.start.wrapping_sub(HEADER_WORDS)..)?.get_mut(..len)?;
         record[record::ACCESS] = access.0;
         Some(Open { header, record, region: PhantomData })
     }

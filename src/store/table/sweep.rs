@@ -20,6 +20,11 @@ fn reserve(end: usize) -> usize {
     end / 128 + 8
 }
 
+/// How many more records a new index is made for. A large one stays tight, to stay in the cache.
+fn newcomers(records: usize) -> usize {
+    12 + records.min(512).max(records / 3)
+}
+
 /// The records that have yet to expire.
 #[derive(Default)]
 struct Census {
@@ -72,7 +77,7 @@ impl<R: Region> Table<R> {
     pub fn sweep(&mut self, wanted: usize, now: Micros) -> Option<Evicted> {
         (self.header(END) <= self.0.words().len()).then_some(())?;
         let mut live = self.census(now)?;
-        let index = index::words_for(2 * live.records + 4);
+        let index = index::words_for(live.records + newcomers(live.records));
         let can_grow = self.grow(HEADER_WORDS + live.words + index + 1 + wanted);
         let end = if can_grow { self.0.max_words() } else { self.header(END) };
         let Some(room) = end.checked_sub(HEADER_WORDS + reserve(end)) else {
@@ -134,8 +139,8 @@ impl<R: Region> Table<R> {
         Some(in_use <= most)
     }
 
-    /// Puts an index after the records, with slots for twice as many if a shard of `most` words
-    /// could hold those. Returns their median expiry, if there are any.
+    /// Puts an index after the records, with slots for as many newcomers as a shard of `most`
+    /// words could hold. Returns their median expiry, if there are any.
     fn build_index(
         &mut self,
         records: usize,
@@ -144,7 +149,7 @@ impl<R: Region> Table<R> {
     ) -> Option<Option<Micros>> {
         let (top, end) = (self.header(TOP), self.header(END));
         let spare = |end: usize| end.saturating_sub(top + 1 + reserve(end) + wanted);
-        let more = (records + 4).min(spare(most) / record::MIN_WORDS + 1);
+        let more = newcomers(records).min(spare(most) / record::MIN_WORDS + 1);
         let len = index::words_for(records + more).min(records + spare(most) / 4).min(spare(end));
         let words = self.0.words();
         let (gap, slots) = words.get_mut(top..=top + len)?.split_first_mut()?;
