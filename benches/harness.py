@@ -38,7 +38,7 @@ class Row:
     """A target for our own figure, beside a peer."""
 
     def shown(self, figure: float) -> str:
-        return f"{figure:,.{0 if figure >= 20 else 1}f} {self.unit}"
+        return f"{figure:,.{0 if figure >= 20 or isinstance(figure, int) else 1}f} {self.unit}"
 
     def cells(self) -> list[str]:
         ours = self.shown(self.ours)
