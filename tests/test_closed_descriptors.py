@@ -61,3 +61,17 @@ def test_the_same_through_a_redis_client(redis_url):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere growing needs a descriptor")
 def test_a_shared_store_whose_file_is_gone_too_still_grows(shared_url):
     run_daemon(shared_url, 50_000, "unlink")
+
+
+def test_a_fork_that_can_never_reach_the_file_again_counts_by_itself_and_says_so(shared_url, path):
+    code = f"""
+import os, sluicegate
+limiter = sluicegate.Limiter("2/hour", store="{shared_url}", name="x")
+os.unlink("{path}")
+if os.fork() == 0:
+    os.closerange(3, 1000)
+    print(sum(limiter.allow() for _ in range(9)))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "2\n"
+    assert ["closed its descriptor" in line for line in done.stderr.splitlines()] == [True]

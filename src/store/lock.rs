@@ -17,7 +17,7 @@ static LOCKS: [Lock; STRIPES] = [const { Lock(AtomicBool::new(false)) }; STRIPES
 static GENERATION: AtomicU32 = AtomicU32::new(1);
 
 /// With nobody parked there is nobody to wake, so unlocking is a plain store.
-#[repr(align(64))]
+#[repr(align(128))]
 struct Lock(AtomicBool);
 
 /// Unlocks when it is dropped.

@@ -69,9 +69,8 @@ class Storage:
             nth = next(_apps_made[(fingerprint(self.url), app_name, *self._prefix)])
             return Space(self, self._open(), self._prefix, (app_name, *self._prefix, nth))
         origin = (_calling_file(), file, app_name, *self._prefix)
-        store = running.store_of(
-            process.master(), file + self.file, self._on_error, self.max_memory
-        )
+        master = process.master()
+        store = running.store_of(master, file + self.file, self._on_error, self.max_memory)
         app = (*origin, next(_apps_made[origin]))
         return Space(self, store, app, app)
 

@@ -185,6 +185,7 @@ pub fn attach(
         lease: Lease::new(file, paths),
         mapping,
         stalled: Default::default(),
+        has_failed_to_lock: false.into(),
         notices: Default::default(),
     };
     shared.ensure_lease()?;

@@ -16,7 +16,7 @@ mod upgrade;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::local::{Busy, Shards, Watchdog};
 use super::notice::{Event, Notices};
@@ -44,6 +44,8 @@ pub struct Shared {
     lease: Lease,
     /// The lock word of a holder that was given up on, or zero, and its shard.
     stalled: (AtomicU64, AtomicUsize),
+    /// So that this is logged only once.
+    has_failed_to_lock: AtomicBool,
     notices: Notices,
 }
 
@@ -98,8 +100,13 @@ impl Shards for Shared {
 
     /// Frees the shard if its holder has died, and fails if that one has stopped.
     fn watch(&self, Busy(shard): Busy, watchdog: &mut Watchdog) -> Result<(), StoreError> {
-        let failed = |error| StoreError(format!("cannot lock the shared store: {error}"));
-        self.ensure_lease().map_err(failed)?;
+        if let Err(error) = self.ensure_lease() {
+            let why = format!("cannot lock the shared store: {error}");
+            if !self.has_failed_to_lock.swap(true, Relaxed) {
+                self.notices.failed(why.clone());
+            }
+            return Err(StoreError(why));
+        }
         let (word, now) = (self.lock_word(shard), clock::uptime());
         // Time for which this process was itself stopped is not held against the holder.
         let waited = watchdog.waited + (now - watchdog.looked_at).min(GIVE_UP_AFTER / 8);

@@ -156,11 +156,11 @@ impl<R: Region> Table<R> {
 
     /// Brings one limit down to `allowance`, by the mildest means that will do.
     fn reduce(&mut self, limit: &mut Limit, allowance: usize, evicted: &mut Evicted) -> Option<()> {
-        // What does real harm is done only if less than half of the excess has gone without it.
+        // The harmful steps are taken only if the mild ones free less than half of the excess.
         let half_of_the_excess = (limit.size - allowance) / 2;
         let enough = allowance + half_of_the_excess;
         self.coarsen(limit, 0..=FINE_ENOUGH, allowance, evicted)?;
-        // Keys are being dropped in any case, so coarser logs would only hurt busy clients.
+        // If keys are being dropped in any case, coarser logs would only hurt busy clients.
         if self.header(HAS_DROPPED) != 0 && limit.size > enough {
             let is_light =
                 |it: &Candidate| it.standing == Standing::Ordinary && it.share <= BARELY_USED;
@@ -169,7 +169,7 @@ impl<R: Region> Table<R> {
                 return self.refine(limit);
             }
         }
-        // Among many light keys, coarser logs would spare few of them and only hurt busy clients.
+        // The coarsest levels are used only if they can free enough to spare the keys.
         let least_size: usize = limit.records.iter().map(|it| it.least_size.min(it.size)).sum();
         if least_size + half_of_the_excess <= limit.size {
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
