@@ -1,7 +1,7 @@
 //! Calls on a shared store whose file is damaged between one process and the next.
 #![no_main]
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
