@@ -8,8 +8,8 @@ import pytest
 from sluicegate import Limiter
 from sluicegate.wsgi import Gate
 
-# A store of the default size has 64 shards. Two of them fill just as it does, 32 times sooner.
-TWO_SHARDS = 48_000_000 // 32
+# With a 32nd of the clients, this fills just as a store of the default size does.
+SMALL = 48_000_000 // 32
 FIVE_RULES = "1000/hour; 1500/90 minutes; 2000/2 hours; 2500/150 minutes; 3000/3 hours"
 
 
@@ -20,7 +20,7 @@ def options(request, shared_url, clock):
 
 @pytest.fixture
 def small(options):
-    return lambda rate: Limiter(rate, name="x", max_memory=TWO_SHARDS, **options)
+    return lambda rate: Limiter(rate, name="x", max_memory=SMALL, **options)
 
 
 def admitted(limiter, clients, clock, tries, gap):
@@ -93,7 +93,7 @@ def test_the_last_100_000_keys_stay_even_under_five_rules(shared_url):
 
 
 def test_a_flood_takes_neither_counts_nor_precision_from_another_limit(shared_url, clock):
-    options = {"store": shared_url, "clock": clock, "max_memory": TWO_SHARDS}
+    options = {"store": shared_url, "clock": clock, "max_memory": SMALL}
     api, idle = (Limiter("1000/hour", name=name, **options) for name in ("api", "idle"))
     admitted(api, 100, clock, 500, 1)
     idle.consume_many(range(2000))
