@@ -120,7 +120,7 @@ impl<'a, S: Shards> Decider<'a, S> {
         access: Access,
         tokens: u64,
     ) -> bool {
-        let progress = match table.fixed() {
+        let progress = match table.fixed().filter(|_| keeps_the_stores_time(rule)) {
             Some(table) => {
                 step_known::<TAKES, _>(table, rule, key, access, self.now, tokens, &mut ())
             }
@@ -227,6 +227,11 @@ pub enum Progress {
     NotStarted,
 }
 
+#[inline(always)]
+fn keeps_the_stores_time(rule: &Rule) -> bool {
+    !matches!(rule.kind, Kind::Calendar | Kind::CalendarMonths | Kind::Concurrent)
+}
+
 const fn op(takes: bool) -> Op {
     if takes { Op::Take } else { Op::Peek }
 }
@@ -261,9 +266,7 @@ fn step_any<const TAKES: bool, R: Report>(
     tokens: u64,
     report: &mut R,
 ) -> Option<Progress> {
-    if matches!(rule.kind, Kind::Calendar | Kind::CalendarMonths | Kind::Concurrent) {
-        return None;
-    }
+    keeps_the_stores_time(rule).then_some(())?;
     let step = algorithm::step(rule, record.state(), now, op(TAKES), tokens, R::DETAILS)?;
     Some(conclude(&mut record, rule, now, step, report))
 }
