@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import io
 import os
+import select
 import stat
 import zlib
 from collections.abc import Iterator
@@ -43,5 +44,12 @@ class Logs(contextlib.ExitStack):
                 position += size
                 progress.advance(size)
                 yield block
+                _wait_for_input(file)
         except (EOFError, gzip.BadGzipFile, zlib.error):
             self.damaged.append(name)
+
+
+def _wait_for_input(file: io.BufferedReader) -> None:
+    """Waits on a pipe in steps, since a Ctrl-C that comes just before a read does not end it."""
+    while os.name == "posix" and not file.seekable() and not select.select([file], [], [], 0.1)[0]:
+        pass
