@@ -55,11 +55,12 @@ impl Limiter {
         let store = PyStore::open(py, &options)?;
         let digest =
             store.store.limit_digest(&Key::text(options.name.unwrap_or_default().into_bytes()));
+        let has_slots = rate::has_slots(&rules);
         Ok(Limiter {
-            takes_locally: store.needs_no_python() && !rate::has_slots(&rules),
+            takes_locally: store.needs_no_python() && !has_slots,
             store,
-            has_slots: rate::has_slots(&rules),
-            entered: rate::has_slots(&rules).then(|| PyList::empty(py).unbind()),
+            has_slots,
+            entered: has_slots.then(|| PyList::empty(py).unbind()),
             rules: rules.into(),
             digest,
             no_key: digest.of(&Key::ABSENT),

@@ -132,8 +132,15 @@ impl Store {
         if let Action::Override(text) = action {
             return try_override(shards, &self.clock, charges[0].key, text);
         }
-        let mut call = Overridden { action, overrides: Overrides::new() };
+        // It goes round again if the call finds an override that the reading did not.
         loop {
+            let heeded = charges.iter().filter(|_| action.heeds_overrides());
+            let texts = heeded.map(|charge| try_read_override(shards, charge.key));
+            let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
+            let call = match self.overridden(action, charges, texts) {
+                Ok(call) => call,
+                Err(error) => return Ok(Err(error)),
+            };
             let applied =
                 local::try_apply(shards, &self.clock, call.action, &call.charges(charges), report);
             match applied {
@@ -144,12 +151,6 @@ impl Store {
                 Err(Blocked::Busy(busy)) => return Err(busy),
                 Err(Blocked::ByAnOverride) => {}
             }
-            let texts = charges.iter().map(|charge| try_read_override(shards, charge.key));
-            let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
-            call = match self.overridden(action, charges, texts) {
-                Ok(call) => call,
-                Err(error) => return Ok(Err(error)),
-            };
         }
     }
 }

@@ -42,11 +42,6 @@ pub(super) fn capacity(needed: usize) -> usize {
     needed + needed / 4
 }
 
-fn open(state: &mut [u64]) -> Option<Entries<'_>> {
-    let shape = Shape::of(state)?;
-    Entries::open(state, shape)
-}
-
 pub fn level(state: &[u64]) -> u8 {
     Shape::of(state).map_or(0, Shape::level)
 }
@@ -54,7 +49,7 @@ pub fn level(state: &[u64]) -> u8 {
 /// The state's length without its spare room.
 pub fn words_in_use(state: &mut [u64]) -> usize {
     let len = state.len();
-    open(state).map_or(len, |log| log.shape.widths().words_for(log.older() + 1).min(len))
+    Entries::of(state).map_or(len, |log| log.shape.widths().words_for(log.older() + 1).min(len))
 }
 
 /// About the length that the state would have at the coarsest level.
@@ -65,7 +60,7 @@ pub fn least_words(state: &mut [u64]) -> usize {
 /// The log at `level`. `None` unless that makes it shorter.
 pub fn coarsen(state: &mut [u64], level: u8) -> Option<Vec<u64>> {
     let len = state.len();
-    let log = open(state)?;
+    let log = Entries::of(state)?;
     let Entries { shape, used, .. } = log;
     if level == 0 {
         let capacity = capacity(log.needed().min(8 * len as u64) as usize);

@@ -20,7 +20,7 @@ const MAX_CAPACITY: usize = (1 << 12) - 1;
 pub type Entry = (Micros, u64);
 
 /// The bytes of an entry's time, and of its total.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Widths {
     pub time: usize,
     pub total: usize,
@@ -187,6 +187,12 @@ impl<'a> Entries<'a> {
             newest,
             used,
         })
+    }
+
+    /// `open`, for a state that has been used and so has a shape of its own.
+    pub fn of(state: &'a mut [u64]) -> Option<Self> {
+        let shape = Shape::of(state)?;
+        Entries::open(state, shape)
     }
 
     /// Makes a state of these entries, oldest first, with room for `capacity` older ones.

@@ -29,11 +29,10 @@ pub fn read(rule: &Rule, words: &[u64]) -> Option<Vec<u64>> {
 }
 
 pub fn write(state: &mut [u64]) -> Option<Vec<u64>> {
-    let shape = Shape::of(state)?;
-    let log = Entries::open(state, shape)?;
+    let log = Entries::of(state)?;
     let mut older = log.list();
     older.pop();
-    let range = older.len() as u64 | if shape.is_merging() { MERGING } else { 0 };
+    let range = older.len() as u64 | if log.shape.is_merging() { MERGING } else { 0 };
     let mut words = Vec::with_capacity(HEAD_WORDS + 2 * older.len() + 2);
     words.extend([log.newest as u64, log.used, 0, range]);
     let mut total = 0;
