@@ -6,6 +6,8 @@ use std::hash::{BuildHasher, RandomState};
 use sha2::{Digest as _, Sha256};
 use siphasher::sip128::SipHasher13;
 
+use crate::clock;
+
 /// Keys of different forms never match, whatever their bytes.
 #[derive(Clone, Copy)]
 pub enum Form {
@@ -60,8 +62,10 @@ impl Digest {
     }
 
     pub fn random() -> Digest {
-        let seeded_by_the_system = RandomState::new();
-        Digest::new(seeded_by_the_system.hash_one(0) & !IS_PUBLIC, seeded_by_the_system.hash_one(1))
+        // Forked children inherit the system's seed, so it alone would give them all one digest.
+        let (seeded_by_the_system, process) = (RandomState::new(), std::process::id());
+        let word = |nth: u8| seeded_by_the_system.hash_one((nth, process, clock::uptime()));
+        Digest::new(word(0) & !IS_PUBLIC, word(1))
     }
 
     #[inline(always)]
@@ -77,6 +81,11 @@ impl Digest {
     #[inline(always)]
     pub fn limit_tag(self) -> u16 {
         self.2 as u16
+    }
+
+    /// This digest as it is read back from its two words.
+    pub fn alone(self) -> Digest {
+        Digest::new(self.0, self.1)
     }
 
     /// This digest, as a key of the same limit as `other`.

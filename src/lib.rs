@@ -4,6 +4,7 @@ pub mod algorithm;
 pub mod claim;
 pub mod clock;
 pub mod decision;
+pub mod exec;
 pub mod http;
 pub mod key;
 pub mod metrics;

@@ -68,8 +68,8 @@ def test_a_fork_that_can_never_reach_the_file_again_counts_by_itself_and_says_so
 import os, sluicegate
 limiter = sluicegate.Limiter("2/hour", store="{shared_url}", name="x")
 os.unlink("{path}")
+os.closerange(3, 1000)
 if os.fork() == 0:
-    os.closerange(3, 1000)
     print(sum(limiter.allow() for _ in range(9)))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

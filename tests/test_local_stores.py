@@ -14,7 +14,11 @@ from sluicegate import Limiter
 
 @pytest.fixture(params=["memory://", "shared"])
 def options(request, shared_url):
-    return {"store": shared_url if request.param == "shared" else request.param, "name": "limit"}
+    return (
+        {"store": shared_url, "name": "limit"}
+        if request.param == "shared"
+        else {"store": request.param}
+    )
 
 
 @pytest.mark.parametrize("rate", ["1/hour", "5/hour", "5/hour burst 5", "5/minute; 9/day"])

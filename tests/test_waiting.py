@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -33,7 +34,7 @@ def options(store, clock):
 
 @pytest.fixture
 def real_time(store):
-    return {"store": store, "name": "limit"}
+    return {"store": store, "name": uuid.uuid4().hex}
 
 
 async def started(*coroutines):
@@ -454,7 +455,7 @@ def test_a_crowd_that_cancels_and_times_out_leaves_the_line_clear(rate, algorith
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_does_not_queue_behind_its_parents_waiters():
-    limiter = Limiter("3/hour")
+    limiter = Limiter("3/hour", store="memory://")
     limiter.consume(2)
     threading.Thread(target=limiter.acquire, args=[3]).start()
     wait_for(lambda: not limiter.acquire(0, timeout=0))

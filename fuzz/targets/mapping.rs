@@ -108,5 +108,5 @@ fuzz_target!(|rounds: Vec<(Vec<Use>, Vec<Damage>)>| {
         damage.iter().for_each(|damage| damage.apply(&file_of(&name)).unwrap());
     }
     use_store(&name, &caller, &[], 1999);
-    shared::remove_if_unused(&file_of(&name)).unwrap();
+    shared::remove_if_unused(&file_of(&name), false).unwrap();
 });

@@ -1,5 +1,6 @@
 """Rate limiting for Python, with a Rust core."""
 
+from sluicegate._host import program as _program
 from sluicegate._native import (
     Adaptive,
     Decision,
@@ -33,3 +34,5 @@ __all__ = [
     "TokenBucket",
     "__version__",
 ]
+
+_program.install()

@@ -15,12 +15,20 @@ if TYPE_CHECKING:
 class AsyncLimiter:
     """A limiter's methods as coroutines. They share its usage, and belong to no event loop."""
 
-    __slots__ = ("_entered", "_is_remote", "_limiter")
+    __slots__ = ("_class", "_entered", "_is_remote", "_limiter")
 
-    def __init__(self, limiter: Limiter, is_remote: bool, has_slots: bool) -> None:
-        self._limiter = limiter
+    def __init__(
+        self, limiter: Limiter, cls: type[Limiter], is_remote: bool, has_slots: bool
+    ) -> None:
+        """`limiter` is a plain twin of the user's own, whose class is `cls`."""
+        self._limiter, self._class = limiter, cls
         self._entered: list[AsyncReservation] | None = [] if has_slots else None
         self._is_remote = is_remote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from sluicegate._host import copies
+
+        return copies.reduce_aio(self._limiter, self._class)
 
     async def consume(self, tokens: float = 1, key: _Key | None = None, **alias: float) -> bool:
         """Spends the tokens if they fit. `tokens_to_consume=` is another spelling."""

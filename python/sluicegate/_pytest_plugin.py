@@ -1,26 +1,28 @@
 """The pytest plug-in, which pytest loads by itself."""
 
-import os
 from collections.abc import Iterator
 
 import pytest
 
-from sluicegate import ManualClock
-from sluicegate._gate.process import TEST_RUNNER
+from sluicegate._host import testing
+from sluicegate._native import ManualClock, set_test_clock
 
-
-def pytest_configure() -> None:
-    os.environ[TEST_RUNNER] = str(os.getpid())
+# No hook of pytest's runs before other plug-ins are imported, and one of those may make an app.
+testing.mark_as_test_process()
 
 
 @pytest.fixture
 def sluicegate_clock() -> Iterator[ManualClock]:
-    """A manual clock that every gate follows during this test, with nothing counted yet."""
-    from sluicegate._gate import storage
+    """A manual clock that every gate and limiter follows in this test, with nothing counted yet."""
+    clock = ManualClock(start=1_767_225_600)  # 1 January 2026, 00:00 UTC.
+    _follow(clock)
+    yield clock
+    _follow(None)
+
+
+def _follow(clock: ManualClock | None) -> None:
     from sluicegate._gate.plan import Planner
 
-    clock = storage.test_clock = ManualClock(start=1_767_225_600)  # 1 January 2026, 00:00 UTC.
-    Planner.forget_all()
-    yield clock
-    storage.test_clock = None
+    testing.clock = clock
+    set_test_clock(clock)
     Planner.forget_all()

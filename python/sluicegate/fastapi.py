@@ -23,8 +23,7 @@ from sluicegate._fastapi.routes import RouteMap, trace
 from sluicegate._gate.asgi import AsgiGate, AsgiVisit, method_of, serve
 from sluicegate._gate.limit import MESSAGE, Provided, is_async
 from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage
-from sluicegate._gate.process import is_called_from
-from sluicegate._gate.views import RaisingGate
+from sluicegate._gate.views import RaisingGate, is_called_from
 
 __all__ = ["Gate"]
 

@@ -14,8 +14,7 @@ from sluicegate._errands import without_waiting
 from sluicegate._gate import marks
 from sluicegate._gate.limit import PREFLIGHT, is_preflight
 from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage
-from sluicegate._gate.process import is_called_from
-from sluicegate._gate.views import RaisingGate
+from sluicegate._gate.views import RaisingGate, is_called_from
 from sluicegate._gate.visit import Visit
 from sluicegate._gate.wsgi import closing
 

@@ -40,10 +40,21 @@ class _Wrapper:
         self._policy = policy_for(rate, tries, deadline)
         self._transport = transport
         if transport is None:
-            self._clients = {each: getattr(each, self._client_class)() for each in LIBRARIES}
+            self._make_clients()
         elif not hasattr(transport, self._handler):
             given = type(transport).__name__
             raise TypeError(f"transport must be one for httpx.{self._client_class}, not {given}")
+
+    def _make_clients(self) -> None:
+        self._clients = {each: getattr(each, self._client_class)() for each in LIBRARIES}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_clients"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._transport is None:
+            self._make_clients()
 
     def _transport_for(self, request: Any) -> Any:
         if self._transport is not None:

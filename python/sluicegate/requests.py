@@ -22,6 +22,9 @@ __all__ = ["Adapter"]
 class Adapter(HTTPAdapter):
     """For `session.mount(...)`. Each host has a budget of `rate`."""
 
+    __attrs__ = [*HTTPAdapter.__attrs__, "_policy"]  # noqa: RUF012
+    """What requests pickles."""
+
     def __init__(
         self,
         rate: str | Limiter,
@@ -35,8 +38,7 @@ class Adapter(HTTPAdapter):
         A request goes out at most `tries` times, and no wait ends more than `deadline` seconds
         after the call began.
         """
-        self._terms = (rate, tries, deadline)
-        self._policy = policy_for(*self._terms)
+        self._policy = policy_for(rate, tries, deadline)
         super().__init__(**options)
 
     def send(
@@ -44,16 +46,6 @@ class Adapter(HTTPAdapter):
     ) -> Response:
         send = partial(super().send, request, stream, *args, **kwargs)
         return without_waiting(_Exchange(self._policy, request, send, stream).run())
-
-    def __getstate__(self) -> dict[str, Any]:
-        if isinstance(self._terms[0], Limiter):
-            raise TypeError("cannot pickle an Adapter that has a Limiter; make one in each process")
-        state: Any = super().__getstate__()
-        return {**state, "_terms": self._terms}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        self._policy = policy_for(*self._terms)
 
 
 class _Exchange(Exchange[Response]):

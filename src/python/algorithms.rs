@@ -2,10 +2,10 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBool, PyDict};
 
 use super::args::{number, seconds, shown, whole};
-use super::limiter::Limiter;
+use super::limiter::{Arguments, Limiter};
 use crate::clock::{Micros, SECOND};
 use crate::rule::{Kind, Rule};
 
@@ -16,13 +16,14 @@ type Options<'a, 'py> = &'a Bound<'py, PyDict>;
 fn limiter(
     rule: Result<Rule, String>,
     given: [Named; 2],
+    arguments: Arguments,
     options: Option<Options>,
 ) -> PyResult<PyClassInitializer<Limiter>> {
     let rule = rule.map_err(|why| {
         let given = given.map(|(name, value)| format!("{name}={}", shown(value)));
         PyValueError::new_err(format!("invalid {}: {why}", given.join(", ")))
     })?;
-    Ok(Limiter::with_rules(given[0].1.py(), vec![rule], options)?.into())
+    Ok(Limiter::with_rules(vec![rule], arguments, options)?.into())
 }
 
 fn bucket(
@@ -34,7 +35,13 @@ fn bucket(
     let holds = whole(capacity.0, capacity.1)?;
     let per_second = number(rate.0, "a number of tokens a second", rate.1)?;
     let text = format!("{per_second}/second burst {holds}");
-    limiter(Rule::bucket(kind, holds, per_second, SECOND, text), [capacity, rate], options)
+    let arguments = Arguments { positional: &[capacity.1, rate.1], keyword: None };
+    limiter(
+        Rule::bucket(kind, holds, per_second, SECOND, text),
+        [capacity, rate],
+        arguments,
+        options,
+    )
 }
 
 fn window(
@@ -45,7 +52,10 @@ fn window(
 ) -> PyResult<PyClassInitializer<Limiter>> {
     let (span, amount) = (seconds("window_size", size)?, whole("max_requests", max_requests)?);
     let rule = Rule::new(kind, amount, (span * 1e6).round() as Micros, format!("{amount}/{span}s"));
-    limiter(rule, [("window_size", size), ("max_requests", max_requests)], options)
+    let weighted = || ("weighted", PyBool::new(size.py(), true).to_owned().into_any());
+    let keyword = (kind == Kind::WeightedCounter).then(weighted);
+    let arguments = Arguments { positional: &[size, max_requests], keyword };
+    limiter(rule, [("window_size", size), ("max_requests", max_requests)], arguments, options)
 }
 
 /// The one that was given, of two spellings of an argument.

@@ -104,7 +104,7 @@ impl Budget {
         Ok(Budget {
             store: monitor.store.clone_ref(identity.py()),
             options,
-            digest: monitor.store.get().store.limit_digest(&key::key(identity, 0)?),
+            digest: monitor.store.get().store.backend.limit_digest(&key::key(identity, 0)?),
             name,
             count_if,
             max_wait: (max_wait > 0 && !shadow).then_some(max_wait),

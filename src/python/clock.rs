@@ -40,6 +40,10 @@ impl ManualClock {
         to_seconds(self.0.now())
     }
 
+    fn __getnewargs__(&self) -> (f64,) {
+        (self.__call__(),)
+    }
+
     fn __repr__(&self) -> String {
         format!("ManualClock({:?})", self.__call__())
     }

@@ -9,8 +9,9 @@ use std::sync::OnceLock;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, Py_ssize_t, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt, PyString, PyTuple};
+use pyo3::types::{PyBool, PyFrame, PyInt, PyString, PyTuple};
 
+use super::host::testing;
 use super::key;
 use super::limiter::Limiter;
 use crate::clock::recent;
@@ -115,7 +116,7 @@ fn answer(
     tokens: u64,
     key: Option<&Bound<'_, PyAny>>,
 ) -> Option<*mut PyObject> {
-    limiter.takes_locally.then_some(())?;
+    (limiter.takes_locally && !testing::is_on()).then_some(())?;
     let key = match key.and_then(key::plain_text) {
         Some(text) => limiter.digest.of(&text),
         None => match limiter.digest_of(key) {
@@ -129,8 +130,8 @@ fn answer(
         let _detached = (!limiter.keep_gil).then(|| Detached::new(py));
         limiter.try_take_locally(tokens, key)?
     };
-    if limiter.store.store.notices().any()
-        && let Err(error) = Python::attach(|py| limiter.store.log_notices(py))
+    if limiter.own_store.store.notices().any()
+        && let Err(error) = Python::attach(|py| limiter.own_store.log_notices(py))
     {
         return Some(raise(py, error));
     }
@@ -151,6 +152,25 @@ pub fn utf8<'a>(text: &'a Bound<'_, PyString>) -> Option<&'a [u8]> {
         }
     }
     text.to_str().ok().map(str::as_bytes)
+}
+
+/// The frame of the Python code that called us.
+pub fn current_frame(py: Python<'_>) -> Option<Bound<'_, PyFrame>> {
+    // SAFETY: the thread is attached, and the call gives null or a borrowed reference to a frame.
+    unsafe {
+        let frame = Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast())?;
+        Some(frame.cast_into_unchecked())
+    }
+}
+
+pub fn interpreter_id(_attached: Python<'_>) -> i64 {
+    // SAFETY: an attached thread always has an interpreter.
+    unsafe { ffi::PyInterpreterState_GetID(ffi::PyInterpreterState_Get()) }
+}
+
+pub fn is_last_reference(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the reference keeps the object alive.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) == 1 }
 }
 
 #[cold]

@@ -1,5 +1,6 @@
 //! `Limiter`: each method is a thin layer over the store's one call.
 
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -9,6 +10,7 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 
 use super::args::{self, Timeout, Tokens, wrong_type};
 use super::decision::Decision;
+use super::host::{self, testing};
 use super::key;
 use super::options::Options;
 use super::reservation::Reservation;
@@ -27,7 +29,8 @@ type AnyKey<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 /// Limits each key to a rate, such as "100/minute" or "10/second; 10k/month".
 #[pyclass(frozen, subclass, weakref, module = "sluicegate")]
 pub struct Limiter {
-    pub store: PyStore,
+    /// A test may put another in its place, so all but the raw entries go through `store`.
+    pub own_store: PyStore,
     pub rules: Arc<[Rule]>,
     pub digest: Digest,
     no_key: Digest,
@@ -38,27 +41,55 @@ pub struct Limiter {
     /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
     entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
+    /// What it was made from, for making copies.
+    arguments: Py<PyTuple>,
+    keywords: Option<Py<PyDict>>,
+}
+
+/// A limiter's own store, or a test's.
+pub enum StoreInUse<'a> {
+    Own(&'a PyStore),
+    OfATest(Box<PyStore>),
+}
+
+impl Deref for StoreInUse<'_> {
+    type Target = PyStore;
+
+    #[inline(always)]
+    fn deref(&self) -> &PyStore {
+        match self {
+            StoreInUse::Own(store) => store,
+            StoreInUse::OfATest(store) => store,
+        }
+    }
+}
+
+/// How a class's `__new__` was called, apart from the options that all limiters take.
+pub struct Arguments<'a, 'py> {
+    pub positional: &'a [&'a Bound<'py, PyAny>],
+    pub keyword: Option<(&'static str, Bound<'py, PyAny>)>,
 }
 
 impl Limiter {
     pub fn with_rules(
-        py: Python<'_>,
         rules: Vec<Rule>,
-        options: Option<&Bound<'_, PyDict>>,
+        given: Arguments,
+        keywords: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Limiter> {
-        let options = Options::read(options)?;
-        if options.name.is_none() && options.needs_name()? {
-            return Err(PyValueError::new_err(
-                "a limiter on a store outside this process needs name=, by which other processes find it",
-            ));
+        let (py, options) = (given.positional[0].py(), Options::read(keywords)?);
+        let (backend, digest) = host::place(py, &options, &rules)?;
+        let store = PyStore::over(py, backend, &options)?;
+        let mut keywords = keywords.map(|keywords| keywords.clone().unbind());
+        if let Some((name, value)) = given.keyword {
+            keywords
+                .get_or_insert_with(|| PyDict::new(py).unbind())
+                .bind(py)
+                .set_item(name, value)?;
         }
-        let store = PyStore::open(py, &options)?;
-        let digest =
-            store.store.limit_digest(&Key::text(options.name.unwrap_or_default().into_bytes()));
         let has_slots = rate::has_slots(&rules);
         Ok(Limiter {
             takes_locally: store.needs_no_python() && !has_slots,
-            store,
+            own_store: store,
             has_slots,
             entered: has_slots.then(|| PyList::empty(py).unbind()),
             rules: rules.into(),
@@ -66,7 +97,31 @@ impl Limiter {
             no_key: digest.of(&Key::ABSENT),
             keep_gil: options.keep_gil,
             aio: OnceLock::new(),
+            arguments: PyTuple::new(py, given.positional)?.unbind(),
+            keywords,
         })
+    }
+
+    /// A limiter with the same usage, for a caller to adjust. It cannot hold slots in a `with`.
+    pub fn twin(&self, py: Python<'_>) -> Limiter {
+        Limiter {
+            own_store: self.own_store.clone_ref(py),
+            rules: self.rules.clone(),
+            entered: None,
+            aio: OnceLock::new(),
+            arguments: self.arguments.clone_ref(py),
+            keywords: self.keywords.as_ref().map(|keywords| keywords.clone_ref(py)),
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    pub fn store(&self, py: Python<'_>) -> StoreInUse<'_> {
+        let of_a_test = || testing::store_in_place_of(py, &self.own_store, self.digest);
+        match testing::is_on().then(of_a_test).flatten() {
+            Some(store) => StoreInUse::OfATest(store),
+            None => StoreInUse::Own(&self.own_store),
+        }
     }
 
     #[inline(always)]
@@ -97,7 +152,7 @@ impl Limiter {
         report: &mut impl Report,
     ) -> PyResult<bool> {
         self.check_slots(action)?;
-        self.store.apply(
+        self.store(py).apply(
             py,
             self.keep_gil,
             action,
@@ -109,7 +164,7 @@ impl Limiter {
     /// `None`, with nothing spent, if it has to wait or the key has an override.
     #[inline(always)]
     pub fn try_take_locally(&self, tokens: u64, key: Digest) -> Option<bool> {
-        self.store.store.try_take_locally(Charge { rules: &self.rules, key, tokens })
+        self.own_store.store.try_take_locally(Charge { rules: &self.rules, key, tokens })
     }
 
     #[inline(never)]
@@ -142,7 +197,7 @@ impl Limiter {
         }
         let mut claim = self.claim(tokens, key)?;
         claim.patience = Some(timeout.0);
-        Bound::new(py, Waiter::new(py, &self.store, claim, is_reserving))
+        Bound::new(py, Waiter::new(py, &self.store(py), claim, is_reserving))
     }
 
     #[inline(never)]
@@ -168,7 +223,9 @@ impl Limiter {
         algorithm: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        Limiter::with_rules(rate.py(), args::rules(rate, algorithm)?, options)
+        let keyword = algorithm.map(|algorithm| ("algorithm", algorithm.clone()));
+        let given = Arguments { positional: &[rate], keyword };
+        Limiter::with_rules(args::rules(rate, algorithm)?, given, options)
     }
 
     /// Spends the tokens if they fit, and says whether they did.
@@ -219,11 +276,11 @@ impl Limiter {
         } else {
             key::digests(self.digest, keys.try_iter()?)?
         };
-        self.store.read_clock(py)?;
-        let store = &self.store.store;
+        let store = &*self.store(py);
+        store.read_clock(py)?;
         let fits =
-            self.store.wait_for(py, || store.take_each(&self.rules, &digests, tokens.or_one()))?;
-        self.store.log_notices(py)?;
+            store.wait_for(py, || store.store.take_each(&self.rules, &digests, tokens.or_one()))?;
+        store.log_notices(py)?;
         PyList::new(py, fits?)
     }
 
@@ -262,7 +319,7 @@ impl Limiter {
         timeout: Timeout,
     ) -> PyResult<Reservation> {
         if timeout.0 == 0 {
-            return Reservation::take(py, &self.store, self.claim(tokens, key)?);
+            return Reservation::take(py, &self.store(py), self.claim(tokens, key)?);
         }
         let waiter = self.waiter(py, tokens, key, timeout, true)?;
         Waiter::block(&waiter)?;
@@ -277,7 +334,7 @@ impl Limiter {
         key: AnyKey,
         timeout: Timeout,
     ) -> PyResult<Option<Bound<'py, Waiter>>> {
-        if !self.store.is_remote() && self.passes_at_once(py, tokens.or_one(), key)? {
+        if !self.own_store.is_remote() && self.passes_at_once(py, tokens.or_one(), key)? {
             return Ok(None);
         }
         self.waiter(py, tokens, key, timeout, false).map(Some)
@@ -312,13 +369,13 @@ impl Limiter {
         entered.call_method0(py, "pop")?.extract::<PyRefMut<Reservation>>(py)?.release(py)
     }
 
-    fn __aenter__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.aio(py)?.call_method0(py, intern!(py, "__aenter__"))
+    fn __aenter__(this: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
+        Limiter::aio(this)?.call_method0(this.py(), intern!(this.py(), "__aenter__"))
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __aexit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
-        self.aio(py)?.call_method0(py, intern!(py, "__aexit__"))
+    fn __aexit__(this: &Bound<'_, Self>, _exception: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
+        Limiter::aio(this)?.call_method0(this.py(), intern!(this.py(), "__aexit__"))
     }
 
     /// Makes each call of a function wait for one token.
@@ -333,7 +390,7 @@ impl Limiter {
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
-        self.store.change(py, Action::Reset, self.digest_of(key)?)
+        self.store(py).change(py, Action::Reset, self.digest_of(key)?)
     }
 
     /// Gives one key its own rate in every process, keeping its usage. `None` ends that.
@@ -346,23 +403,38 @@ impl Limiter {
             ));
         }
         let action = Action::Override(&rate::text(&rules));
-        self.store.change(py, action, self.digest_of(key)?)
+        self.store(py).change(py, action, self.digest_of(key)?)
     }
 
     /// The same methods as coroutines.
     #[getter]
-    fn aio(&self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
-        if let Some(aio) = self.aio.get() {
+    fn aio<'a>(this: &'a Bound<'_, Self>) -> PyResult<&'a Py<PyAny>> {
+        let (py, limiter) = (this.py(), this.get());
+        if let Some(aio) = limiter.aio.get() {
             return Ok(aio);
         }
         // Getting the GIL back can take a whole switch interval, for which the loop would stand still.
-        let (store, rules) = (self.store.clone_ref(py), self.rules.clone());
-        let keeping_gil =
-            Limiter { store, rules, keep_gil: true, entered: None, aio: OnceLock::new(), ..*self };
-        let aio = py
-            .import("sluicegate._aio")?
-            .call_method1("AsyncLimiter", (keeping_gil, self.store.is_remote(), self.has_slots))?;
-        Ok(self.aio.get_or_init(|| aio.unbind()))
+        let keeping_gil = Limiter { keep_gil: true, ..limiter.twin(py) };
+        let arguments =
+            (keeping_gil, this.get_type(), limiter.own_store.is_remote(), limiter.has_slots);
+        let aio = py.import("sluicegate._aio")?.call_method1("AsyncLimiter", arguments)?;
+        Ok(limiter.aio.get_or_init(|| aio.unbind()))
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        host::reduce(this)
+    }
+
+    /// The arguments and keywords that it was made from.
+    fn _made_from(&self) -> (&Py<PyTuple>, Option<&Py<PyDict>>) {
+        (&self.arguments, self.keywords.as_ref())
+    }
+
+    /// Its digest, and the program's file that has its usage, if one does. From now on a copy in
+    /// this process can find it by that digest.
+    fn _whereabouts(&self, py: Python<'_>) -> PyResult<((u64, u64), Option<String>)> {
+        let file = host::prepare_to_copy(py, &self.own_store.store.backend, self.digest)?;
+        Ok(((self.digest.0, self.digest.1), file))
     }
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
@@ -372,6 +444,8 @@ impl Limiter {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(self.aio.get())?;
         visit.call(&self.entered)?;
-        self.store.traverse(visit)
+        visit.call(&self.arguments)?;
+        visit.call(&self.keywords)?;
+        self.own_store.traverse(visit)
     }
 }

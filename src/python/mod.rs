@@ -11,6 +11,7 @@ mod database;
 mod decision;
 mod errand;
 mod fastcall;
+mod host;
 mod key;
 mod key_text;
 mod limiter;
@@ -42,12 +43,17 @@ mod _native {
         clock::ManualClock,
         decision::Decision,
         errand::{Errand, run_errands},
+        host::testing::set_test_clock,
+        host::{
+            exec_id, fingerprint, remove_if_unused, set_hooks, share_limiters,
+            shared_path_prefixes, take_leases,
+        },
         limiter::Limiter,
         monitor::{Adaptive, Monitor, PyBoard},
         rate::Rate,
         request::{HttpOptions, KeySource},
         reservation::{RateLimitExceeded, Reservation},
-        store::{PyStore, StoreError, remove_if_unused, shared_path_prefixes},
+        store::{PyStore, StoreError},
         ticket::Ticket,
         upkeep::start_upkeep,
         waiter::Waiter,
@@ -57,6 +63,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         let py = module.py();
+        super::host::refuse_a_second_interpreter(py)?;
         super::fastcall::install(py)?;
         let [policy, command] = super::cli::modules(py)?;
         let all = [policy, command, super::client::module(py)?, super::compat::module(py)?];

@@ -1,16 +1,12 @@
 //! Reading a limiter's or a gate's options, and finding the store that they name.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
-
-use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::args::{text, whole, wrong_type, wrong_value};
-use super::clock::ManualClock;
 use super::remote;
+use crate::key::Digest;
 use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError, shared};
 
 /// The options that limiters and gates have in common.
@@ -21,9 +17,17 @@ pub struct Options<'py> {
     pub prefetch: u64,
     pub name: Option<String>,
     pub clock: Option<Bound<'py, PyAny>>,
-    max_memory: Option<u64>,
+    pub max_memory: Option<u64>,
     pub on_error: OnError,
     pub keep_gil: bool,
+    pub copy_of: Option<Original>,
+}
+
+/// The limiter that a new one is a copy of.
+pub struct Original {
+    pub digest: Digest,
+    /// The shared store that has its usage, if it belongs to another program.
+    pub file: Option<String>,
 }
 
 impl<'py> Options<'py> {
@@ -33,6 +37,10 @@ impl<'py> Options<'py> {
             let option: &str = option.extract()?;
             match option {
                 "store" | "name" | "clock" | "max_memory" | "prefetch" if value.is_none() => {}
+                "_copy_of" => {
+                    let ((first, second), file) = value.extract()?;
+                    options.copy_of = Some(Original { digest: Digest::new(first, second), file });
+                }
                 "store" => options.store = Some(value),
                 "prefetch" => options.prefetch = whole(option, &value)?,
                 "name" => match text(option, "a string", &value)? {
@@ -76,9 +84,14 @@ impl<'py> Options<'py> {
         Ok(options)
     }
 
-    /// Whether the store lies outside this process, where only a name can tell limiters apart.
-    pub fn needs_name(&self) -> PyResult<bool> {
-        Ok(!matches!(self.location()?, Some(Location::Memory)))
+    /// Whether it names no store outside this process, where only a name tells limiters apart.
+    pub fn is_in_memory(&self) -> PyResult<bool> {
+        Ok(matches!(self.location()?, Some(Location::Memory)))
+    }
+
+    /// Whether all of the program's processes share the budget. They could not share a clock.
+    pub fn is_for_the_program(&self) -> bool {
+        self.store.is_none() && self.clock.is_none()
     }
 
     /// `None` if the store is not a URL.
@@ -88,16 +101,12 @@ impl<'py> Options<'py> {
         Location::parse(url.to_str()?).map(Some).map_err(PyValueError::new_err)
     }
 
-    pub fn backend(&self, py: Python<'_>, named: &mut Option<Arc<Named>>) -> PyResult<Backend> {
+    pub fn backend(&self, py: Python<'_>) -> PyResult<Backend> {
         Ok(match (self.location()?, &self.store) {
             (Some(Location::Memory), _) | (_, None) => {
-                Backend::Memory(named.insert(self.memory()?).memory.clone())
+                Backend::Memory(Memory::new(self.max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)).into())
             }
-            (Some(Location::Shared(name)), _) => {
-                let opened = shared::open(name, self.max_memory)?;
-                opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
-                Backend::Shared(opened.shared)
-            }
+            (Some(Location::Shared(name)), _) => open_shared(py, name, self.max_memory)?,
             (Some(Location::Redis(url)), Some(text)) => {
                 Backend::Remote(remote::open_url(py, text.extract()?, *url, self.max_memory)?)
             }
@@ -106,38 +115,10 @@ impl<'py> Options<'py> {
             }
         })
     }
-
-    /// Limiters with the same name and clock share their memory for as long as one of them lives.
-    fn memory(&self) -> PyResult<Arc<Named>> {
-        // Taken only while attached to Python, so never held across a fork.
-        static NAMED: Mutex<BTreeMap<(String, isize), Weak<Named>>> = Mutex::new(BTreeMap::new());
-
-        let max_bytes = self.max_memory.unwrap_or(DEFAULT_MEMORY_BYTES);
-        let fresh = || Arc::new(Named { memory: Memory::new(max_bytes).into() });
-        let Some(name) = &self.name else { return Ok(fresh()) };
-        // Every holder of the entry also holds what identifies its clock, so none is reused.
-        let clock = self.clock.as_ref().map_or(0, |clock| match clock.cast::<ManualClock>() {
-            Ok(manual) => Arc::as_ptr(&manual.get().0).addr() as isize,
-            Err(_) => clock.hash().unwrap_or(clock.as_ptr() as isize),
-        });
-        let mut all = NAMED.lock();
-        if all.len().is_power_of_two() {
-            all.retain(|_, named| named.strong_count() > 0);
-        }
-        let slot = all.entry((name.clone(), clock)).or_default();
-        let named = slot.upgrade().unwrap_or_else(fresh);
-        *slot = Arc::downgrade(&named);
-        match self.max_memory {
-            Some(bytes) if bytes != named.memory.max_bytes => Err(PyValueError::new_err(format!(
-                "the limiter named {name:?} already has max_memory={}, not {bytes}",
-                named.memory.max_bytes
-            ))),
-            _ => Ok(named),
-        }
-    }
 }
 
-/// Keeps a memory store findable. A slot's lease holds the store, but not this.
-pub struct Named {
-    memory: Arc<Memory>,
+pub fn open_shared(py: Python<'_>, name: &str, max_bytes: Option<u64>) -> PyResult<Backend> {
+    let opened = shared::open(name, max_bytes)?;
+    opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
+    Ok(Backend::Shared(opened.shared))
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::args;
 use crate::metrics::adaptive::WHOLE;
 use crate::rate;
-use crate::rule::{Kind, Rule};
+use crate::rule::{DAY, Rule};
 use crate::store::lock::Striped;
 
 /// A parsed rate. Two are equal when they decide alike.
@@ -54,9 +54,9 @@ impl Rate {
         rate::has_slots(&self.0)
     }
 
-    /// Whether it has a monthly or yearly quota.
+    /// Whether a rule spans as long as the shortest month.
     #[getter]
     fn outlasts_deploys(&self) -> bool {
-        self.0.iter().any(|rule| rule.kind == Kind::CalendarMonths)
+        self.0.iter().any(|rule| rule.span >= 28 * DAY)
     }
 }

@@ -1,7 +1,5 @@
 //! An open store, and calling it with or without the GIL.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -10,7 +8,7 @@ use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::clock::{ManualClock, unix_nanos};
-use super::options::{Named, Options};
+use super::options::Options;
 use super::{errand, remote};
 use crate::claim::Ask;
 use crate::clock::{self, Clock, GivenTime, Micros};
@@ -18,7 +16,7 @@ use crate::key::Digest;
 use crate::rate;
 use crate::rule::Kind;
 use crate::store::remote::Remote;
-use crate::store::{self, Action, Backend, Charge, Outcomes, Report, Store, shared};
+use crate::store::{self, Action, Backend, Charge, Outcomes, Report, Store};
 use crate::waiting::{Wait, line};
 
 pyo3::create_exception!(
@@ -34,29 +32,16 @@ impl From<store::StoreError> for PyErr {
     }
 }
 
-/// For each folder that may hold shared stores, the start of the path of this user's.
-#[pyfunction]
-pub fn shared_path_prefixes() -> Vec<OsString> {
-    shared::folders().into_iter().map(PathBuf::into_os_string).collect()
-}
-
-/// Removes a shared store's file unless a process has it open.
-#[pyfunction]
-pub fn remove_if_unused(path: PathBuf) -> PyResult<()> {
-    Ok(shared::remove_if_unused(&path)?)
-}
-
 /// An open store.
 #[pyclass(frozen, name = "Store", module = "sluicegate._native")]
 pub struct PyStore {
     pub store: Store,
     /// A clock that has to be called before each decision.
     callable: Option<Py<PyAny>>,
-    named: Option<Arc<Named>>,
 }
 
 impl PyStore {
-    pub fn open(py: Python<'_>, options: &Options) -> PyResult<PyStore> {
+    pub fn over(py: Python<'_>, backend: Backend, options: &Options) -> PyResult<PyStore> {
         let (clock, callable) = match &options.clock {
             None => (Clock::Steady, None),
             Some(clock) => match clock.cast::<ManualClock>() {
@@ -65,10 +50,8 @@ impl PyStore {
             },
         };
         let Options { on_error, prefetch, .. } = *options;
-        let mut named = None;
-        let backend = options.backend(py, &mut named)?;
         let store = Store { backend, clock, on_error, prefetch, frees_slots: false, meters: None };
-        let opened = PyStore { store, callable, named };
+        let opened = PyStore { store, callable };
         opened.log_notices(py)?;
         Ok(opened)
     }
@@ -211,7 +194,6 @@ impl PyStore {
     pub fn clone_ref(&self, py: Python<'_>) -> PyStore {
         PyStore {
             store: self.store.clone(),
-            named: self.named.clone(),
             callable: self.callable.as_ref().map(|clock| clock.clone_ref(py)),
         }
     }
@@ -226,7 +208,8 @@ impl PyStore {
     #[new]
     #[pyo3(signature = (**options))]
     fn new(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
-        let mut opened = PyStore::open(py, &Options::read(options)?)?;
+        let options = Options::read(options)?;
+        let mut opened = PyStore::over(py, options.backend(py)?, &options)?;
         opened.store.frees_slots = true;
         Ok(opened)
     }
@@ -235,6 +218,11 @@ impl PyStore {
     #[getter]
     fn has_a_file(&self) -> bool {
         self.store.backend.file().is_some()
+    }
+
+    /// Whether another process has its shared memory open.
+    fn has_other_users(&self) -> PyResult<bool> {
+        Ok(self.store.backend.file().map_or(Ok(false), |file| file.has_other_users())?)
     }
 
     /// Whether its calls go over the network.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Action, Backend, Charge, Order, Outcomes, Store, StoreError, leases};
+use super::{Action, Backend, Charge, Current, Order, Outcomes, Store, StoreError, leases};
 use crate::clock::SECOND;
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
@@ -56,15 +56,15 @@ impl Store {
             // Whatever was allowed was never counted.
             return Ok(Outcomes::new());
         }
-        let backend = match &self.backend {
-            Backend::Memory(_) => self.backend.clone(),
-            Backend::Shared(shared) => Backend::Memory(shared.stand_in.clone()),
-            Backend::Remote(remote) => remote.stand_in.clone(),
+        let backend = match self.backend.current() {
+            Current::Memory(_) => self.backend.clone(),
+            Current::Shared(shared) => Backend::Memory(shared.stand_in.clone()),
+            Current::Remote(remote) => remote.stand_in.clone(),
         };
         let store = Store { backend, ..self.clone() };
         // A remote store's digests are no secret, so clients could crowd them into one shard.
         let rekeyed = |key: Digest| {
-            store.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).beside(key)
+            store.backend.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).beside(key)
         };
         let charges: SmallVec<[Charge; 2]> =
             charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();

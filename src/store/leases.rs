@@ -95,7 +95,8 @@ impl Store {
         let server =
             self.remote().map(|remote| &remote.server).filter(|server| server.needs_python());
         let held = &HELD[usize::from(server.is_some())];
-        let taken_in = (!matches!(self.backend, Backend::Memory(_))).then(generation);
+        let is_copied = matches!(&self.backend, Backend::Memory(memory) if !memory.is_movable);
+        let taken_in = (!is_copied).then(generation);
         let renewal = Renewal { id: NEXT_ID.fetch_add(1, Relaxed), held, taken_in };
         let order =
             Order { op: Op::Renew(taken.receipt.mark[0]), tokens: 0, stood_in: taken.stood_in };

@@ -133,6 +133,20 @@ impl<T: Default> PerProcess<T> {
     }
 }
 
+/// Every lock at once.
+pub struct AllLocks(#[expect(dead_code, reason = "they are only held")] [Held; STRIPES]);
+
+impl AllLocks {
+    pub fn take() -> AllLocks {
+        AllLocks(LOCKS.each_ref().map(|lock| persist(|| lock.try_lock())))
+    }
+
+    pub fn get<'a, T>(&'a mut self, values: &'a Stripes<T>, nth: usize) -> &'a mut T {
+        // SAFETY: this value's lock is held, and `self` lends out only one value at a time.
+        unsafe { &mut *values.0[nth].get() }
+    }
+}
+
 /// Tries until it succeeds, waiting a little longer each time.
 pub fn persist<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let mut tries = 0;
@@ -158,7 +172,7 @@ fn watch_forks() {
     #[cfg(unix)]
     {
         extern "C" fn before() {
-            LOCKS.iter().for_each(|lock| std::mem::forget(persist(|| lock.try_lock())));
+            std::mem::forget(AllLocks::take());
         }
         extern "C" fn in_parent() {
             LOCKS.iter().for_each(|lock| drop(Held(lock)));

@@ -4,6 +4,7 @@ mod action;
 pub mod database;
 pub mod descriptor;
 mod failover;
+pub mod lasting;
 pub mod leases;
 mod local;
 mod location;
@@ -11,6 +12,7 @@ pub mod lock;
 mod memory;
 mod notice;
 mod overrides;
+pub mod program;
 pub mod redis;
 pub mod remote;
 mod report;
@@ -26,8 +28,8 @@ use crate::metrics::Meters;
 use crate::rule::Rule;
 pub use action::{Action, Charge, Order};
 pub use failover::OnError;
-pub use local::MIN_BYTES;
 use local::Shards;
+pub use local::{MIN_BYTES, Seed};
 pub use location::Location;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
@@ -64,13 +66,41 @@ pub struct Store {
 /// One call to one store, among others that go out together.
 pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
 
+/// A backend as it is now: a store on the heap may have moved to a file.
+enum Current<'a> {
+    Memory(&'a Memory),
+    Shared(&'a Shared),
+    Remote(&'a Arc<Remote>),
+}
+
 impl Backend {
+    #[inline(always)]
+    fn current(&self) -> Current<'_> {
+        match self {
+            Backend::Memory(memory) => match memory.moved_to() {
+                None => Current::Memory(memory),
+                Some(shared) => Current::Shared(shared),
+            },
+            Backend::Shared(shared) => Current::Shared(shared),
+            Backend::Remote(remote) => Current::Remote(remote),
+        }
+    }
+
     /// The shared memory that it is, or that stands in for it.
     pub fn file(&self) -> Option<&Arc<Shared>> {
         match self {
-            Backend::Memory(_) => None,
+            Backend::Memory(memory) => memory.moved_to(),
             Backend::Shared(shared) => Some(shared),
             Backend::Remote(remote) => remote.stand_in.file(),
+        }
+    }
+
+    /// What the keys of the limit called `name` are digested with.
+    pub fn limit_digest(&self, name: &Key) -> Digest {
+        match self {
+            Backend::Memory(memory) => memory.secret.of(name),
+            Backend::Shared(shared) => shared.secret.of(name),
+            Backend::Remote(_) => Digest::PUBLIC.of(name),
         }
     }
 
@@ -91,15 +121,6 @@ impl Store {
         }
     }
 
-    /// What the keys of the limit called `name` are digested with.
-    pub fn limit_digest(&self, name: &Key) -> Digest {
-        match &self.backend {
-            Backend::Memory(memory) => memory.secret.of(name),
-            Backend::Shared(shared) => shared.secret.of(name),
-            Backend::Remote(_) => Digest::PUBLIC.of(name),
-        }
-    }
-
     /// Whether every rule had room, or `None` if finding out would mean waiting.
     #[inline(always)]
     pub fn try_apply(
@@ -108,16 +129,16 @@ impl Store {
         charges: &[Charge],
         report: &mut impl Report,
     ) -> Option<bool> {
-        let usual = match &self.backend {
+        let usual = match self.backend.current() {
             _ if !action.heeds_overrides() => None,
-            Backend::Memory(memory) => {
-                local::try_apply(&**memory, &self.clock, action, charges, report).ok()
+            Current::Memory(memory) => {
+                local::try_apply(memory, &self.clock, action, charges, report).ok()
             }
-            Backend::Shared(shared) => {
+            Current::Shared(shared) => {
                 shared.check_for_recovery();
-                local::try_apply(&**shared, &self.clock, action, charges, report).ok()
+                local::try_apply(shared, &self.clock, action, charges, report).ok()
             }
-            Backend::Remote(_) => None,
+            Current::Remote(_) => None,
         };
         usual.or_else(|| self.try_apply_in_general(action, charges, report))
     }
@@ -126,15 +147,13 @@ impl Store {
     /// if the store is remote or busy, or the key has an override.
     #[inline(always)]
     pub fn try_take_locally(&self, charge: Charge) -> Option<bool> {
-        match &self.backend {
-            Backend::Memory(memory) => {
-                local::try_take(&**memory, &self.clock, charge, &mut ()).ok()
-            }
-            Backend::Shared(shared) => {
+        match self.backend.current() {
+            Current::Memory(memory) => local::try_take(memory, &self.clock, charge, &mut ()).ok(),
+            Current::Shared(shared) => {
                 shared.check_for_recovery();
-                local::try_take(&**shared, &self.clock, charge, &mut ()).ok()
+                local::try_take(shared, &self.clock, charge, &mut ()).ok()
             }
-            Backend::Remote(_) => None,
+            Current::Remote(_) => None,
         }
     }
 
@@ -145,17 +164,17 @@ impl Store {
         charges: &[Charge],
         report: &mut R,
     ) -> Option<bool> {
-        match &self.backend {
+        match self.backend.current() {
             _ if action.is_for_the_stand_in() => None,
-            Backend::Memory(memory) => {
-                self.try_apply_locally(&**memory, action, charges, report).ok()?.ok()
+            Current::Memory(memory) => {
+                self.try_apply_locally(memory, action, charges, report).ok()?.ok()
             }
-            Backend::Shared(shared) => {
-                let fits = self.try_apply_locally(&**shared, action, charges, report);
+            Current::Shared(shared) => {
+                let fits = self.try_apply_locally(shared, action, charges, report);
                 shared.check_for_recovery();
                 fits.ok()?.ok()
             }
-            Backend::Remote(remote) => {
+            Current::Remote(remote) => {
                 let call = self.overridden_remotely(&remote.overrides, action, charges).ok()?;
                 let fits = report.fill(remote.recall(&self.call(&call, charges), R::DETAILS)?);
                 report.note_overrides(call.overrides);
@@ -172,20 +191,22 @@ impl Store {
         charges: &[Charge],
         report: &mut impl Report,
     ) -> Result<bool, StoreError> {
-        let outcomes = match &self.backend {
+        let outcomes = match self.backend.current() {
             _ if action.is_for_the_stand_in() => self.stand_in(action, charges),
-            Backend::Memory(memory) => {
-                let attempt = || self.try_apply_locally(&**memory, action, charges, report);
-                return local::wait_for(&**memory, attempt)?;
+            Current::Memory(memory) => {
+                let attempt = || self.try_apply_locally(memory, action, charges, report);
+                // It fails only by moving to a file.
+                let fits = local::wait_for(memory, attempt);
+                return fits.unwrap_or_else(|_| self.apply(action, charges, report));
             }
-            Backend::Shared(shared) => {
-                let attempt = || self.try_apply_locally(&**shared, action, charges, report);
-                match local::wait_for(&**shared, attempt) {
+            Current::Shared(shared) => {
+                let attempt = || self.try_apply_locally(shared, action, charges, report);
+                match local::wait_for(shared, attempt) {
                     Ok(fits) => return fits,
                     Err(error) => self.fail_over(error, action, charges),
                 }
             }
-            Backend::Remote(remote) => {
+            Current::Remote(remote) => {
                 Store::apply_together(remote, &[(self, action, charges)]).remove(0)
             }
         };
@@ -214,14 +235,14 @@ impl Store {
                 .collect();
         }
         for batch in keys.chunks(KEYS_IN_A_BATCH) {
-            let done = match &self.backend {
-                Backend::Memory(memory) => {
-                    local::take_each(&**memory, &self.clock, rules, batch, tokens, &mut fits)
+            let done = match self.backend.current() {
+                Current::Memory(memory) => {
+                    local::take_each(memory, &self.clock, rules, batch, tokens, &mut fits)
                 }
-                Backend::Shared(shared) => {
-                    local::take_each(&**shared, &self.clock, rules, batch, tokens, &mut fits)
+                Current::Shared(shared) => {
+                    local::take_each(shared, &self.clock, rules, batch, tokens, &mut fits)
                 }
-                Backend::Remote(_) => 0,
+                Current::Remote(_) => 0,
             };
             for &key in &batch[done..] {
                 fits.push(self.apply(Action::Take, &[Charge { rules, key, tokens }], &mut ())?);
@@ -232,19 +253,19 @@ impl Store {
 
     /// On a local store, the records that it holds and all that it has evicted.
     pub fn census(&self) -> Option<(u64, Evicted)> {
-        match &self.backend {
-            Backend::Memory(memory) => Some(local::census(&**memory, &self.clock)),
-            Backend::Shared(shared) => Some(local::census(&**shared, &self.clock)),
-            Backend::Remote(_) => None,
+        match self.backend.current() {
+            Current::Memory(memory) => Some(local::census(memory, &self.clock)),
+            Current::Shared(shared) => Some(local::census(shared, &self.clock)),
+            Current::Remote(_) => None,
         }
     }
 
     #[inline(always)]
     pub fn notices(&self) -> &Notices {
-        match &self.backend {
-            Backend::Memory(memory) => memory.notices(),
-            Backend::Shared(shared) => shared.notices(),
-            Backend::Remote(remote) => &remote.notices,
+        match self.backend.current() {
+            Current::Memory(memory) => memory.notices(),
+            Current::Shared(shared) => shared.notices(),
+            Current::Remote(remote) => &remote.notices,
         }
     }
 }

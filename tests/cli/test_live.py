@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support.servers import wait_for
-from test_workers import APPS, get, statuses, workers
+from support.workers import APPS, get, statuses, workers
 
 from sluicegate import Limiter
 

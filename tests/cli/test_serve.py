@@ -1,6 +1,5 @@
 """`sluicegate serve`, asked directly and through the gateways' shipped configurations."""
 
-import glob
 import http.client
 import http.server
 import json
@@ -14,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.programs import files_of, groups_kept_by
 from support.servers import free_port, program, wait_for
 
-from sluicegate._native import shared_path_prefixes
 from sluicegate.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
@@ -174,13 +173,10 @@ def test_it_stops_cleanly(start, workers):
     service = start(f"--workers {workers}")
     ask(service, "/api")
 
-    def memory():
-        pattern = f"running-app-*.{service.process.pid}.*"
-        return [path for prefix in shared_path_prefixes() for path in glob.glob(prefix + pattern)]
-
-    assert memory()
+    kept = groups_kept_by(service.process.pid)
+    assert files_of(kept)
     service.process.terminate()
-    assert (service.process.wait(), memory()) == (0, [])
+    assert (service.process.wait(), files_of(kept)) == (0, [])
     assert "Traceback" not in service.log.read_text()
 
 

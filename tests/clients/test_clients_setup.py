@@ -8,7 +8,7 @@ import httpx
 import pytest
 import requests
 
-from sluicegate import Limiter, RateLimitExceeded
+from sluicegate import RateLimitExceeded
 from sluicegate.httpx import AsyncTransport, Transport
 from sluicegate.requests import Adapter
 
@@ -91,5 +91,5 @@ def test_a_pickled_session_is_still_limited(upstream):
         copy.get(upstream.url)
         with pytest.raises(RateLimitExceeded):
             copy.get(upstream.url)
-    with pytest.raises(TypeError, match="make one in each process"):
-        pickle.dumps(Adapter(Limiter("1/hour")))
+    with session, pytest.raises(RateLimitExceeded):
+        session.get(upstream.url)

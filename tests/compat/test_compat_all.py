@@ -14,7 +14,7 @@ import freezegun
 import hiro
 import pytest
 import time_machine
-from test_workers import get, statuses, workers
+from support.workers import get, statuses, workers
 
 from sluicegate.compat import flask_limiter, limits, ratelimit, token_bucket
 

@@ -6,7 +6,7 @@ import pytest
 import redis
 from support.servers import free_port, wait_for
 from support.web import FastAPI, view
-from test_workers import APPS, GUNICORN, statuses, workers
+from support.workers import APPS, GUNICORN, statuses, workers
 
 from sluicegate import Limiter, StoreError
 

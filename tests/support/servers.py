@@ -75,9 +75,10 @@ class Server:
 def serve(tmp_path):
     servers = []
 
-    def start(command, **options):
+    def start(command, listens=True, **options):
         servers.append(Server(command, tmp_path / f"server-{len(servers)}.log", **options))
-        servers[-1].wait_until_listening()
+        if listens:
+            servers[-1].wait_until_listening()
         return servers[-1]
 
     yield start

@@ -14,7 +14,7 @@ from sluicegate._gate import marks, metrics
 from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_flag, check_name
 from sluicegate._gate.named import NamedLimits
 from sluicegate._gate.plan import NO_PLAN, Account, Planner
-from sluicegate._gate.storage import Storage
+from sluicegate._gate.storage import Space, Storage
 from sluicegate._gate.visit import RequestReservation
 from sluicegate._native import Adaptive, Decision, HttpOptions, Monitor, Rate
 
@@ -83,7 +83,8 @@ class BaseGate(ABC, Generic[App]):
             self._hook_into(app)
         accounts = marks.writable_marks_on(app).accounts
         if not any(account.gate is self for account in accounts):
-            accounts.append(Account(self, self._storage.for_app(self._app_name(app))))
+            space = Space(self._storage, self._app_name(app), len(accounts))
+            accounts.append(Account(self, space))
             self._attached.append(weakref.ref(accounts[-1], self._attached.remove))
             self._named.announce_all(accounts[-1])
             self._was_attached = True

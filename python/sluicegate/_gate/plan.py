@@ -175,7 +175,7 @@ class Planner:
 
 
 if hasattr(os, "register_at_fork"):
-    # The child may be a test runner's worker, with budgets of its own.
+    # The child may be a test's server or a test runner's worker, with budgets of its own.
     os.register_at_fork(after_in_child=Planner.forget_all)
 
 

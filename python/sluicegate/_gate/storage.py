@@ -1,36 +1,18 @@
-"""Where a gate keeps usage. By default that is memory which its app's workers share."""
+"""Where a gate keeps usage. By default that is memory which all of its app's processes share."""
 
 from __future__ import annotations
 
-import itertools
-import json
 import os
-import sys
-import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from sluicegate._gate import process, running
-from sluicegate._gate.running import NOTICE, Notice, fingerprint
-from sluicegate._native import (
-    Adaptive,
-    Board,
-    ManualClock,
-    Monitor,
-    Store,
-)
+from sluicegate._host import apps, testing, upgrade
+from sluicegate._host.apps import Notice, Parts
+from sluicegate._host.groups import fingerprint
+from sluicegate._native import Adaptive, Board, Monitor, Store
 
 if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
-
-_Parts = tuple[str | int, ...]
-
-_apps_made: defaultdict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
-
-test_clock: ManualClock | None = None
-"""While a test has set this, every gate follows it, in memory of that test's own."""
 
 
 class Storage:
@@ -55,87 +37,122 @@ class Storage:
         self.ends_with_the_app = url is None and clock is None
         self.clock = clock
         self.url = url
+        self.name = name
         self.max_memory = max_memory
-        self._prefix = () if name is None else (name,)
-        self._on_error = on_error
-        self._checked = self._open()  # Bad options need not wait for an app.
-        # A file has one size, so gates share one only if they ask for the same.
-        self.file = "" if max_memory is None else f"-{int(max_memory)}"
+        self.on_error = on_error
+        self._checked = self.open()  # Bad options need not wait for an app.
 
-    def for_app(self, app_name: str, file: str = "") -> Space:
-        """Each call is for another app, which in a store of no lasting name starts fresh."""
-        # Every worker makes the same apps in the same order, from the same files.
-        if not self.ends_with_the_app:
-            nth = next(_apps_made[(fingerprint(self.url), app_name, *self._prefix)])
-            return Space(self, self._open(), self._prefix, (app_name, *self._prefix, nth))
-        origin = (_calling_file(), file, app_name, *self._prefix)
-        master = process.master()
-        store = running.store_of(master, file + self.file, self._on_error, self.max_memory)
-        app = (*origin, next(_apps_made[origin]))
-        return Space(self, store, app, app)
-
-    def _open(self) -> Store:
+    def open(self) -> Store:
         return Store(
-            store=self.url, clock=self.clock, on_error=self._on_error, max_memory=self.max_memory
+            store=self.url, clock=self.clock, on_error=self.on_error, max_memory=self.max_memory
         )
+
+
+class _Place(NamedTuple):
+    """Where an app's limits are, for as long as `owner` is the same."""
+
+    owner: object
+    """The app's group of processes, or a test's clock."""
+    store: Store
+    prefix: Parts
+    monitor: Monitor
 
 
 class Space:
     """One app's part of a store, and of the board on which its workers count."""
 
-    def __init__(self, storage: Storage, store: Store, prefix: _Parts, app: _Parts) -> None:
+    def __init__(
+        self, storage: Storage, app_name: str, nth_gate: int = 0, suffix: str = ""
+    ) -> None:
+        """`suffix` asks for a file apart from the app's other gates, if there is no store."""
         self._storage = storage
-        self._store = store
-        self._prefix = prefix
-        self._app = app
-        self._master = process.master()
-        self._for_test: tuple[ManualClock, Store, Monitor] | None = None
+        self._name = () if storage.name is None else (storage.name,)
+        self._source, code = apps.Source.of_caller()
+        self._app: Parts = (code, suffix, app_name, nth_gate, *self._name)
+        # A file has one size, so gates share one only if they ask for the same.
+        self._suffix = suffix + (
+            "" if storage.max_memory is None else f"-{int(storage.max_memory)}"
+        )
+        self._notices: dict[str, Notice] = {}
+        self._place: _Place | None = None
+        self._place_in_test: _Place | None = None
+        self._earlier = None
+        if storage.ends_with_the_app:
+            parts = (app_name, *self._name)
+            self._earlier = upgrade.earlier_place(self._source.file, self._suffix, parts)
+        # The store is opened now, since a server's master may be about to fork and change user.
+        self._store = self._open(self._group())
 
     def locate(self, limit: _Key) -> tuple[Store, _Key]:
         """The store for a limit, and what it is called there."""
-        if test := self._in_test():
-            return test[1], limit
-        if self._storage.ends_with_the_app and process.is_test_worker():
-            return self._store, (self._prefix, os.getpid(), limit)
-        return self._store, (self._prefix, limit) if self._prefix else limit
+        place = self._current_place()
+        return place.store, _within(place.prefix, limit)
 
     @property
     def monitor(self) -> Monitor:
-        return test[2] if (test := self._in_test()) else self._monitor
+        return self._current_place().monitor
 
     def announce(self, name: str, rate: str | None, algorithm: str | None, is_global: bool) -> None:
         url = self._storage.url
         store = "" if url is None else fingerprint(str(url).strip())
-        notice = Notice(
-            name, self.locate(name)[1], store, rate, algorithm, is_global, self._storage.file
-        )
-        self._own_board.post(NOTICE + json.dumps(notice))
+        notice = Notice(name, name, store, rate, algorithm, is_global, gate=self._storage.name)
+        self._notices[name] = notice
+        self._post(notice)
 
-    @cached_property
-    def _own_board(self) -> Board:
+    def _group(self) -> str | None:
+        """A gate that has only a clock of its own shares nothing."""
         is_private = self._storage.url is None and not self._storage.ends_with_the_app
-        return Board() if is_private else running.board_of(self._master)
+        return None if is_private else self._source.group()
 
-    @cached_property
-    def _monitor(self) -> Monitor:
-        app = (self._app, os.getpid()) if process.is_test_worker() else self._app
-        # Servers that are started one by one have only their store in common.
-        is_beside = self._storage.url is not None and self._store.has_a_file
-        board = running.board_beside(self._store) if is_beside else self._own_board
-        return Monitor(self._store, board, f"{fingerprint(app)} ", self._storage.adaptive)
+    def _store_name(self, group: str) -> str:
+        return self._earlier[0] if self._earlier else group + self._suffix
 
-    def _in_test(self) -> tuple[ManualClock, Store, Monitor] | None:
-        if test_clock is None:
-            return None
-        if self._for_test is None or self._for_test[0] is not test_clock:
-            store = Store(
-                clock=self._storage.clock or test_clock, max_memory=self._storage.max_memory
-            )
-            self._for_test = test_clock, store, Monitor(store, Board(), "", self._storage.adaptive)
-        return self._for_test
+    def _open(self, group: str | None) -> Store:
+        storage = self._storage
+        if group is None or not storage.ends_with_the_app:
+            return storage.open()
+        return apps.open_store(self._store_name(group), storage.on_error, storage.max_memory)
+
+    def _prefix(self, app: Parts) -> Parts:
+        if not self._storage.ends_with_the_app:
+            return self._name
+        return self._earlier[1] if self._earlier else app
+
+    def _current_place(self) -> _Place:
+        if (clock := testing.clock) is not None:
+            if self._place_in_test is None or self._place_in_test.owner is not clock:
+                storage = self._storage
+                store = Store(clock=storage.clock or clock, max_memory=storage.max_memory)
+                monitor = Monitor(store, Board(), "", storage.adaptive)
+                self._place_in_test = _Place(clock, store, (), monitor)
+            return self._place_in_test
+        group = self._group()
+        if self._place is None or self._place.owner != group:
+            self._place = self._find_place(group)
+            for notice in [*self._notices.values()]:
+                self._post(notice)
+        return self._place
+
+    def _find_place(self, group: str | None) -> _Place:
+        storage, store = self._storage, self._store
+        if group is None:
+            return _Place(group, store, self._name, Monitor(store, Board(), "", storage.adaptive))
+        app = apps.begin_using(group, self._app)
+        if storage.ends_with_the_app:
+            store = self._open(group)
+        # Servers in different folders have only their store in common.
+        is_beside = storage.url is not None and store.has_a_file
+        board = apps.board_beside(store) if is_beside else apps.board_of(group)
+        monitor = Monitor(store, board, f"{fingerprint(app)} ", storage.adaptive)
+        return _Place(group, store, self._prefix(app), monitor)
+
+    def _post(self, notice: Notice) -> None:
+        if (group := self._group()) is not None:
+            prefix = self._place.prefix if self._place else self._prefix(self._app)
+            url = "" if notice.store else f"shared://{self._store_name(group)}"
+            notice = notice._replace(identity=_within(prefix, notice.name), url=url)
+            apps.post(apps.board_of(group), notice)
 
 
-def _calling_file() -> str:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    outside = (f for f in frames if f.f_globals.get("__name__", "").split(".")[0] != "sluicegate")
-    return next((frame.f_code.co_filename for frame in outside), "")
+def _within(prefix: Parts, limit: _Key) -> _Key:
+    return (prefix, limit) if prefix else limit

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import traceback
 import types
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
@@ -101,3 +103,8 @@ class RaisingGate(ViewGate[App]):
 
     @abstractmethod
     def _enforce_sync(self, visit: Any, stage: Stage) -> None: ...
+
+
+def is_called_from(*modules: str) -> bool:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)

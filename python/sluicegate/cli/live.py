@@ -8,10 +8,10 @@ import ipaddress
 import json
 import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
-from sluicegate._gate.running import NOTICE, Notice, fingerprint, running_apps, url_of
+from sluicegate._host.apps import Notice, notices
+from sluicegate._host.groups import fingerprint
 from sluicegate._native import Board, Budget, HttpOptions, Monitor, Rate, Store
 
 
@@ -37,7 +37,7 @@ def add_to(subparsers: Any) -> None:
             default=os.environ.get("SLUICEGATE_STORE", "").strip() or None,
             help="the app's store (default: SLUICEGATE_STORE, or else a running app's own memory)",
         )
-        parser.add_argument("--gate", help="the Gate's name, if it has one and a store")
+        parser.add_argument("--gate", help="the Gate's name, if it has one")
         parser.add_argument("--pid", type=int, help="the app's master process, if several run")
         parser.add_argument(
             "--text", action="store_true", help="the key only looks like an address"
@@ -94,20 +94,8 @@ class _Target:
         return f"{self.limit.name!r} for {client}"
 
 
-def _announced(pid: int | None) -> Iterator[tuple[int, str, Notice]]:
-    """The limits of this machine's apps, with each app's master and memory, the latest last."""
-
-    def tuples(value: Any) -> Any:
-        return tuple(map(tuples, value)) if isinstance(value, list) else value
-
-    for master in running_apps():
-        if pid in (None, master.pid):
-            posts = sorted(
-                Board(Store(store=url_of(master))).read(NOTICE), key=lambda post: post[1]
-            )
-            for text, _ in posts:
-                limit = Notice(*tuples(json.loads(text)))
-                yield master.pid, url_of(master, limit.file), limit
+def _announced(pid: int | None) -> list[tuple[frozenset[int], Notice]]:
+    return [(masters, limit) for masters, limit in notices() if pid is None or pid in masters]
 
 
 def _in_named_store(arguments: argparse.Namespace) -> tuple[str, Notice]:
@@ -115,7 +103,7 @@ def _in_named_store(arguments: argparse.Namespace) -> tuple[str, Notice]:
     name, url = arguments.name, arguments.store.strip()
     if url.lower().startswith("memory:"):
         raise ValueError("memory:// is private to the app's own process")
-    here = [limit for *_, limit in _announced(arguments.pid) if limit.store == fingerprint(url)]
+    here = [limit for _, limit in _announced(arguments.pid) if limit.store == fingerprint(url)]
     identity = ((arguments.gate,), name) if arguments.gate else name
     for limit in reversed(here):
         if limit.identity == identity:
@@ -127,17 +115,21 @@ def _in_named_store(arguments: argparse.Namespace) -> tuple[str, Notice]:
 
 
 def _in_running_app(arguments: argparse.Namespace) -> tuple[str, Notice]:
-    name, announced = arguments.name, list(_announced(arguments.pid))
-    named = [found for found in announced if found[2].name == name]
+    name, announced = arguments.name, _announced(arguments.pid)
+    announced = [found for found in announced if arguments.gate in (None, found[1].gate or "")]
+    named = [found for found in announced if found[1].name == name]
     if not named:
-        names = ", ".join(sorted({repr(limit.name) for *_, limit in announced})) or "none"
+        names = ", ".join(sorted({repr(limit.name) for _, limit in announced})) or "none"
         raise LookupError(
             f"no app that this user runs here has a limit named {name!r} (they have {names}); "
             "for any other, pass --store"
         )
-    if len(masters := sorted({pid for pid, *_ in named})) > 1:
-        raise LookupError(f"several apps have {name!r}; pass --pid with one of {masters}")
-    _, url, limit = named[-1]
+    if len(apps := {masters for masters, _ in named}) > 1:
+        pids = sorted(min(masters) for masters in apps if masters)
+        raise LookupError(f"several apps have {name!r}; pass --pid with one of {pids}")
+    if len(gates := sorted({limit.gate or "" for _, limit in named})) > 1:
+        raise LookupError(f"several gates have {name!r}; pass --gate with one of {gates}")
+    _, limit = named[-1]
     if limit.store:
         raise LookupError(f"the app keeps {name!r} in a store; pass its URL as --store")
-    return url, limit
+    return limit.url, limit

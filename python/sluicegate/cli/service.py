@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Container
 from typing import Any, cast
 
@@ -32,6 +33,7 @@ class Service(asgi.Gate):
         self._refuse_with = refuse_with
         self._groups: dict[str, _Group] = {}
         self._declared: object = None
+        self._policy_path = os.path.abspath(options["config"])
         super().__init__(self._other_paths, **options)
         self._declare_limits()
 
@@ -51,6 +53,9 @@ class Service(asgi.Gate):
         finally:
             if visit.is_open:
                 await visit.close_async()
+
+    def _app_name(self, app: object) -> str:
+        return self._policy_path
 
     def _plan_by_names(self, text: str) -> Plan | None:
         known, names = self._declare_limits(), [text]

@@ -16,3 +16,8 @@ def _adapt(store: object) -> tuple[str, RedisClient | list[Database]]:
         return str(id(store)), [store]
     client = store if isinstance(store, RedisClient) else RedisClient(store)
     return client._identity, client
+
+
+def _as_store(store: object) -> object:
+    """The same store, in a form that can be pickled."""
+    return store if isinstance(store, (str, Url, Database, RedisClient)) else RedisClient(store)

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from sluicegate._native import StoreError
+from sluicegate.stores._redis_pools import PoolRecipe
 
 
 class RedisClient:
@@ -38,9 +39,24 @@ class RedisClient:
             host = settings.get("host", "localhost"), int(settings.get("port", 6379))
             self._seeds = [(name, 0) if name else host]
         self._db = int(self._pool.connection_kwargs.get("db") or 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A client cannot be pickled, and only its pool's settings are needed."""
+        changes = {}
+        if self._is_cluster and self._client is not None:
+            changes["redis_connect_func"] = self._client.user_on_connect_func
+        return vars(self) | {"_client": None, "_pool": PoolRecipe(self._pool, **changes)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._identity = repr((id(self._pool), self._prefix, self._timeout))
+
+    @property
+    def _errors(self) -> Any:
         packages = (cls.__module__.split(".")[0] for cls in type(self._pool).__mro__)
-        package = "valkey" if "valkey" in packages else "redis"
-        self._errors = importlib.import_module(f"{package}.exceptions")
+        return importlib.import_module(
+            f"{'valkey' if 'valkey' in packages else 'redis'}.exceptions"
+        )
 
     def _connect(self, host: str, port: int) -> _Socket:
         settings = self._pool.connection_kwargs | {

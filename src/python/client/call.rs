@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::margin::{RoundTrips, is_our_own, with_margin};
@@ -16,8 +17,7 @@ use crate::http::advice::{Advice, Quota};
 use crate::key::Digest;
 use crate::python::args::{patience, whole, wrong_value};
 use crate::python::clock::to_seconds;
-use crate::python::limiter::Limiter;
-use crate::python::store::PyStore;
+use crate::python::limiter::{Limiter, StoreInUse};
 use crate::rate;
 use crate::rule::{DAY, Kind, Rule};
 use crate::store::{Action, Charge, Order, Outcomes};
@@ -33,20 +33,26 @@ const MAX_CREDIBLE: Micros = DAY;
 /// What all the calls of one transport share.
 #[pyclass(frozen, module = "sluicegate._client._native")]
 pub struct Policy {
+    /// What it was made from, for pickling.
+    arguments: Py<PyTuple>,
     /// The limiter that was given, with a margin.
     #[pyo3(get)]
     limiter: Py<Limiter>,
-    written: Arc<[Rule]>,
-    store: PyStore,
+    written: Py<Limiter>,
     tries: u64,
     deadline: Micros,
     round_trips: RoundTrips,
 }
 
 impl Policy {
+    fn store(&self, py: Python<'_>) -> StoreInUse<'_> {
+        self.written.get().store(py)
+    }
+
     fn now(&self, py: Python<'_>) -> PyResult<Micros> {
-        self.store.read_clock(py)?;
-        Ok(self.store.stopwatch())
+        let store = self.store(py);
+        store.read_clock(py)?;
+        Ok(store.stopwatch())
     }
 }
 
@@ -58,31 +64,35 @@ impl Policy {
         tries: &Bound<'_, PyAny>,
         deadline: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
+        let arguments = (given, tries, deadline).into_pyobject(given.py())?.unbind();
         let (py, given) = (given.py(), given.get());
         let tries = match whole("tries", tries)? {
             0 => return Err(wrong_value("tries", "at least 1", tries)),
             tries => tries,
         };
         let deadline = deadline.map_or(Ok(NEVER), |value| patience("deadline", value))?;
-        let mut limiter =
-            Limiter::with_rules(py, given.rules.iter().map(with_margin).collect(), None)?;
-        (limiter.store, limiter.digest) = (given.store.clone_ref(py), given.digest);
-        let mut store = given.store.clone_ref(py);
+        let (mut limiter, mut written) = (given.twin(py), given.twin(py));
+        (limiter.rules, limiter.keep_gil) = (given.rules.iter().map(with_margin).collect(), false);
         // A pause is not to be fetched in batches.
-        store.store.prefetch = 0;
-        let (limiter, written) = (Py::new(py, limiter)?, given.rules.clone());
-        Ok(Policy { limiter, written, store, tries, deadline, round_trips: RoundTrips::new() })
+        written.own_store.store.prefetch = 0;
+        let (limiter, written) = (Py::new(py, limiter)?, Py::new(py, written)?);
+        Ok(Policy { arguments, limiter, written, tries, deadline, round_trips: RoundTrips::new() })
+    }
+
+    fn __getnewargs__(&self) -> &Py<PyTuple> {
+        &self.arguments
     }
 
     /// Whether a turn holds a slot, which has to be released.
     #[getter]
     fn has_slots(&self) -> bool {
-        rate::has_slots(&self.written)
+        rate::has_slots(&self.written.get().rules)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.arguments)?;
         visit.call(&self.limiter)?;
-        self.store.traverse(visit)
+        visit.call(&self.written)
     }
 }
 
@@ -123,7 +133,10 @@ impl Call {
     }
 
     fn apply(&self, py: Python<'_>, action: Action, rules: &[Rule]) -> PyResult<Outcomes> {
-        self.policy.get().store.asking(py)(action, &[Charge { rules, key: self.host, tokens: 0 }])
+        self.policy.get().store(py).asking(py)(
+            action,
+            &[Charge { rules, key: self.host, tokens: 0 }],
+        )
     }
 
     /// Compares the response with our own count.
@@ -132,7 +145,7 @@ impl Call {
         let ours = &policy.limiter.get().rules;
         let usage = self.apply(py, Action::Peek, ours)?;
         let rules = usage.overriding(self.host).unwrap_or(ours).clone();
-        let written = usage.overriding(self.host).unwrap_or(&policy.written);
+        let written = usage.overriding(self.host).unwrap_or(&policy.written.get().rules);
         let explains = |quota, (rule, usage): (&Rule, &Outcome)| is_our_own(quota, rule, usage);
         let news = (self.answer.exhausted.iter())
             .filter(|quota| !written.iter().zip(&*usage).any(|own| explains(quota, own)));
@@ -203,7 +216,7 @@ impl Call {
     /// Whether the request may go out now. Raises if the host is paused until past the deadline.
     fn depart(&mut self, py: Python<'_>) -> PyResult<bool> {
         let policy = self.policy.get();
-        let left = self.pause.left(py, &policy.store)?;
+        let left = self.pause.left(py, &policy.store(py))?;
         let now = policy.now(py)?;
         if left == 0 {
             (self.sent_at, self.slow_after) = (now, policy.round_trips.slow_after(self.host));
@@ -221,11 +234,11 @@ impl Call {
         let round_trip = (policy.now(py)? - self.sent_at).clamp(0, DAY);
         policy.round_trips.note(self.host, round_trip);
         // A token that has expired would not be moved, but spent twice.
-        let timed = policy.written.iter().filter(|rule| rule.kind != Kind::Concurrent);
+        let timed = policy.written.get().rules.iter().filter(|rule| rule.kind != Kind::Concurrent);
         let shortest = timed.map(|rule| rule.span).min().unwrap_or(0);
         let is_slow = (self.slow_after..shortest).contains(&round_trip);
         let Advice { retry_after, exhausted } =
-            Advice::read(&fields, policy.store.store.clock.wall());
+            Advice::read(&fields, policy.store(py).store.clock.wall());
         self.answer =
             Answer { is_retried: RETRIED.contains(&status), is_slow, ..Answer::default() };
         if REFUSALS.contains(&status) {
@@ -241,7 +254,7 @@ impl Call {
     /// Tells the store the next thing that the response means. False once there is nothing.
     fn book(&mut self, py: Python<'_>) -> PyResult<bool> {
         match self.answer.rules.clone() {
-            _ if !self.pause.is_shared() => self.pause.share(py, &self.policy.get().store)?,
+            _ if !self.pause.is_shared() => self.pause.share(py, &self.policy.get().store(py))?,
             None if self.answer.is_slow || !self.answer.exhausted.is_empty() => {
                 self.look_at_usage(py)?
             }
@@ -272,7 +285,7 @@ impl Call {
     fn rest(&self, py: Python<'_>) -> PyResult<f64> {
         let policy = self.policy.get();
         let wait = (self.resume_at - policy.now(py)?).max(0);
-        Ok(if policy.store.skip_ahead(wait) { 0.0 } else { to_seconds(wait) })
+        Ok(if policy.store(py).skip_ahead(wait) { 0.0 } else { to_seconds(wait) })
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

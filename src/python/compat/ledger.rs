@@ -106,7 +106,7 @@ impl Ledger {
             told,
             time,
             shared: shared.then(|| store.clone_ref(py)),
-            root: store.store.limit_digest(&name),
+            root: store.store.backend.limit_digest(&name),
             roster: roster.then(Roster::default),
             clock,
         })

@@ -19,6 +19,20 @@ pub const MAX_SHARDS: usize = 64;
 /// A shard has room for the longest log twice over, as it must while that is repacked.
 pub const MIN_BYTES: u64 = 64 << 10;
 
+/// What a local store's digests and times depend on. Records can move between stores that share it.
+#[derive(Clone, Copy)]
+pub struct Seed {
+    pub secret: Digest,
+    pub boot_time: Micros,
+}
+
+impl Seed {
+    #[expect(clippy::new_without_default, reason = "each one is different")]
+    pub fn new() -> Seed {
+        Seed { secret: Digest::random(), boot_time: clock::boot_time() }
+    }
+}
+
 /// Another caller holds this shard.
 pub struct Busy(pub usize);
 

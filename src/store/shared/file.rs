@@ -14,7 +14,7 @@ use super::lease::{self, SETUP};
 use super::system::open_private;
 use super::upgrade::{self, Old};
 use super::{DEFAULT_BYTES, Shared, system};
-use crate::store::StoreError;
+use crate::store::{Seed, StoreError};
 
 const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -36,6 +36,11 @@ pub fn folders() -> Vec<PathBuf> {
 
 /// Opens the store called `name`, making it if need be, as widely shared as this machine allows.
 pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
+    open_seeded(name, max_bytes, Seed::new())
+}
+
+/// The same, with the seed that the store gets if it has to be made.
+pub fn open_seeded(name: &str, max_bytes: Option<u64>, seed: Seed) -> Result<Opened, StoreError> {
     let mut paths = folders();
     paths.iter_mut().for_each(|path| path.as_mut_os_string().push(name));
     // Wherever the first process had to put it, the others follow.
@@ -50,7 +55,7 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
         let shared = match open.get(path).and_then(Weak::upgrade).filter(|it| is_current(it, path))
         {
             Some(shared) => shared,
-            None => match open_at(path, wanted, &mut warnings) {
+            None => match open_at(path, wanted, seed, &mut warnings) {
                 Ok(shared) => Arc::new(shared),
                 // Going elsewhere would split the limit with those who can use this file.
                 Err(error) if path.symlink_metadata().is_ok() => {
@@ -87,8 +92,8 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
         return Ok(Opened { shared, warnings });
     }
     let anonymous = system::anonymous_file().and_then(|file| {
-        let secret = layout::format(&file, wanted)?;
-        layout::attach(file, Vec::new(), wanted, secret)
+        layout::format(&file, wanted, seed.secret)?;
+        layout::attach_new(file, Vec::new(), wanted, seed)
     });
     let shared = Arc::new(
         anonymous.map_err(|_| StoreError(format!("cannot make a shared store: {obstacles}")))?,
@@ -98,6 +103,12 @@ pub fn open(name: &str, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
     ));
     open.insert(name.into(), Arc::downgrade(&shared));
     Ok(Opened { shared, warnings })
+}
+
+/// Takes a lease on each open store, so that nobody removes it as unused. It is for a forked child,
+/// which would otherwise have none until its first decision.
+pub fn take_leases() {
+    OPEN.lock().values().filter_map(Weak::upgrade).for_each(|shared| _ = shared.ensure_lease());
 }
 
 /// Opens the store that stands in for a remote one. It lasts only while some process uses it.
@@ -110,34 +121,49 @@ pub fn open_stand_in(remote: u64, max_bytes: Option<u64>) -> Result<Opened, Stor
             files.map(|file| file.path()).filter(|path| path.to_string_lossy().starts_with(&start))
         {
             // Another process may be removing it too.
-            _ = remove_if_unused(&path);
+            _ = remove_if_unused(&path, false);
         }
     }
     open(&format!("{STEM}{remote:016x}.{VERSION}"), max_bytes)
 }
 
-/// Removes the store at `path` unless a process has it open.
-pub fn remove_if_unused(path: &Path) -> io::Result<()> {
+/// Removes the store at `path` unless a process has it open, and says whether it did.
+/// `even_if_ours` leaves this process out of that.
+pub fn remove_if_unused(path: &Path, even_if_ours: bool) -> io::Result<bool> {
+    let remove = || {
+        upgrade::remove_successors(path);
+        fs::remove_file(path).map(|()| true)
+    };
     let open = OPEN.lock();
-    if open.get(path).is_none_or(|shared| shared.strong_count() == 0) {
-        let file = open_private(path, false)?;
-        if system::try_claim(&file, SETUP)?
-            && !lease::is_in_use(&file)?
-            && is_at(&file, path)
-            && !upgrade::successors(path).iter().any(|it| is_in_use(it))
-        {
-            upgrade::remove_successors(path);
-            fs::remove_file(path)?;
+    if let Some(shared) = open.get(path).and_then(Weak::upgrade) {
+        if !even_if_ours {
+            return Ok(false);
         }
+        // Taking a lease later could end the set-up lock while it is needed.
+        shared.ensure_lease()?;
+        let file = shared.lease.file()?;
+        let is_unused = system::try_claim(&file, SETUP)? && !shared.has_other_users()?;
+        let removed = if is_unused && is_at(&file, path) { remove() } else { Ok(false) };
+        return system::release(&file, SETUP).and(removed);
     }
-    Ok(())
+    let file = open_private(path, false)?;
+    let is_unused = system::try_claim(&file, SETUP)?
+        && !lease::is_in_use(&file)?
+        && is_at(&file, path)
+        && !upgrade::successors(path).iter().any(|it| is_in_use(it));
+    if is_unused { remove() } else { Ok(false) }
 }
 
 fn is_in_use(path: &Path) -> bool {
     open_private(path, false).and_then(|file| lease::is_in_use(&file)).unwrap_or(false)
 }
 
-fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Result<Shared> {
+fn open_at(
+    path: &Path,
+    wanted: Layout,
+    seed: Seed,
+    warnings: &mut Vec<String>,
+) -> io::Result<Shared> {
     let file = lock_for_setup(path)?;
     let shared = match layout::read(&file)? {
         Found::Store(layout, secret) => layout::attach(file, vec![path.into()], layout, secret)?,
@@ -154,13 +180,13 @@ fn open_at(path: &Path, wanted: Layout, warnings: &mut Vec<String>) -> io::Resul
         Found::Damaged => {
             warnings.push(format!("{} was damaged, so its limits start afresh", path.display()));
             fs::remove_file(path)?;
-            return open_at(path, wanted, warnings);
+            return open_at(path, wanted, seed, warnings);
         }
         Found::Nothing => {
             upgrade::remove_successors(path);
-            let secret =
-                layout::format(&file, wanted).inspect_err(|_| _ = fs::remove_file(path))?;
-            layout::attach(file, vec![path.into()], wanted, secret)?
+            layout::format(&file, wanted, seed.secret)
+                .inspect_err(|_| _ = fs::remove_file(path))?;
+            layout::attach_new(file, vec![path.into()], wanted, seed)?
         }
     };
     system::release(&*shared.lease.file()?, SETUP)?;

@@ -13,7 +13,7 @@ use super::system::{self, Mapping};
 use super::{Memory, Shared};
 use crate::clock::{self, Micros};
 use crate::key::{Digest, Key};
-use crate::store::local::{self, MAX_SHARDS};
+use crate::store::local::{self, MAX_SHARDS, Seed};
 use crate::store::table;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"sluicegt");
@@ -104,10 +104,9 @@ pub fn read(file: &File) -> io::Result<Found> {
     })
 }
 
-/// Makes an empty file an empty store, and returns its secret.
-pub fn format(file: &File, layout: Layout) -> io::Result<Digest> {
-    let secret = Digest::random();
-    allocate(file, layout).and_then(|()| seal(file, layout, secret)).map(|()| secret)
+/// Makes an empty file an empty store.
+pub fn format(file: &File, layout: Layout, secret: Digest) -> io::Result<()> {
+    allocate(file, layout).and_then(|()| seal(file, layout, secret))
 }
 
 /// Makes an empty file a store with these shards, and with the secret and the clock of `old`. It is
@@ -190,6 +189,18 @@ pub fn attach(
     };
     shared.ensure_lease()?;
     Ok(shared)
+}
+
+/// The same for a store that has just been formatted, which takes its boot time from `seed`.
+pub fn attach_new(
+    file: File,
+    paths: Vec<PathBuf>,
+    layout: Layout,
+    seed: Seed,
+) -> io::Result<Shared> {
+    let shared = attach(file, paths, layout, seed.secret)?;
+    shared.mapping.atomics()[BOOT_TIME].store(seed.boot_time as u64, Relaxed);
+    Ok(Shared { boot_time: seed.boot_time, ..shared })
 }
 
 fn boot_id() -> Option<u64> {

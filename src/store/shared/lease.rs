@@ -80,6 +80,15 @@ impl Lease {
         Ok(self.number() == Some(number) || is_held(&*self.file()?, number)?)
     }
 
+    pub fn is_any_held_but(&self, number: u32) -> io::Result<bool> {
+        let [own, mapped] = [LEASES, MAPPED_LEASES].map(|first| first + u64::from(number));
+        let file = self.file()?;
+        let others = [LEASES..own, own + 1..mapped, mapped + 1..ALL_LEASES.end];
+        others
+            .into_iter()
+            .try_fold(false, |any, bytes| Ok(any || system::is_claimed(&file, bytes)?))
+    }
+
     /// The store's file, opened again if the app has closed our descriptor.
     pub fn file(&self) -> io::Result<Arc<Checked<File>>> {
         self.open.with(|open| self.checked(open))

@@ -18,13 +18,13 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::local::{Busy, Shards, Watchdog};
+use super::local::{Busy, Seed, Shards, Watchdog};
 use super::notice::{Event, Notices};
 use super::table::{Region, Table};
 use super::{Memory, StoreError};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
-pub use file::{Opened, folders, open, open_stand_in, remove_if_unused};
+pub use file::{Opened, folders, open, open_seeded, open_stand_in, remove_if_unused, take_leases};
 use lease::Lease;
 use system::{HOLDER, Held, Mapping};
 
@@ -50,6 +50,15 @@ pub struct Shared {
 }
 
 impl Shared {
+    pub fn seed(&self) -> Seed {
+        Seed { secret: self.secret, boot_time: self.boot_time }
+    }
+
+    /// Whether another process has it open.
+    pub fn has_other_users(&self) -> io::Result<bool> {
+        self.lease.is_any_held_but(self.ensure_lease()?)
+    }
+
     #[inline(always)]
     fn lock_word(&self, shard: usize) -> u64 {
         self.mapping.atomics()[layout::lock(shard)].load(Relaxed)

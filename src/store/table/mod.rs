@@ -12,6 +12,7 @@
 //! The words may have been written by anyone, so every offset is checked, and `None` means that
 //! they do not hold together.
 
+mod copy;
 mod evict;
 mod index;
 mod journal;
@@ -26,6 +27,7 @@ use std::ops::Range;
 
 use crate::clock::Micros;
 use crate::key::Digest;
+pub use copy::Records;
 pub use evict::Evicted;
 pub use index::MAX_WORDS;
 pub use journal::Open;
@@ -117,11 +119,16 @@ impl<R: Region> Table<R> {
     /// Counts one access to a key. All the records of its rules are stamped with the result.
     #[inline(always)]
     pub fn access(&mut self, key: Digest) -> Access {
+        self.access_by(key.limit_tag())
+    }
+
+    #[inline(always)]
+    fn access_by(&mut self, limit: u16) -> Access {
         let number = self.0.words().get_mut(ACCESSES).map_or(0, |accesses| {
             *accesses = accesses.wrapping_add(1);
             *accesses
         });
-        Access::new(key.limit_tag(), number)
+        Access::new(limit, number)
     }
 
     /// Starts to load what is most likely `id`'s record into the cache, and returns its offset.

@@ -16,11 +16,29 @@ from sluicegate.compat._native import Ledger, Meter
 # Users' warning filters match these words.
 LIMITER_REUSED_ACROSS_LOOPS_WARNING = "This AsyncLimiter instance is being re-used across loops."
 
+_OWN_ATTRIBUTES = {"_ledger", "_meter", "_max_rate", "_time_period"}
+_OWN_ATTRIBUTES |= {"_loop", "_queues", "_last_waited_on"}
+
 
 class AsyncLimiter(AbstractAsyncContextManager[None]):
     """Lets `max_rate` through at once, and then `max_rate` in each `time_period` of seconds."""
 
     def __init__(self, max_rate: float, time_period: float = 60) -> None:
+        self._start(max_rate, time_period)
+
+    def __getstate__(self) -> tuple[float, float, float, dict[str, Any]]:
+        """As in aiolimiter, a copy starts as full as this one is, and then counts by itself."""
+        level = self._max_rate - self._meter.peek(0, _now())[1]
+        others = {name: it for name, it in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        return self._max_rate, self._time_period, level, others
+
+    def __setstate__(self, state: tuple[float, float, float, dict[str, Any]]) -> None:
+        max_rate, time_period, level, others = state
+        vars(self).update(others)
+        self._start(max_rate, time_period)
+        self._meter.take(min(level, max_rate), _now())
+
+    def _start(self, max_rate: float, time_period: float) -> None:
         self._ledger = Ledger(Store(), (time, "monotonic"))
         self._set(max_rate, time_period)
         # Asking for the running loop costs more than a decision, so the last one is kept.
@@ -61,8 +79,7 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
 
     def has_capacity(self, amount: float = 1) -> bool:
         """Whether `amount` could be acquired without waiting."""
-        loop = asyncio._get_running_loop()
-        return self._meter.peek(amount, loop.time() if loop else time.monotonic())[0] == 0
+        return self._meter.peek(amount, _now())[0] == 0
 
     async def acquire(self, amount: float = 1) -> None:
         """Waits until `amount` fits, and takes it. Smaller amounts go first."""
@@ -99,6 +116,11 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
             f"<AsyncLimiter(max_rate={self._max_rate!r}, time_period={self._time_period!r}) "
             f"at {id(self):#x} [level: {level:f}, waiters: {waiters}]>"
         )
+
+
+def _now() -> float:
+    loop = asyncio._get_running_loop()
+    return loop.time() if loop else time.monotonic()
 
 
 class _NoLoopYet:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from sluicegate._gate.storage import Space
 from sluicegate._gate.storage import Storage as GateStorage
 from sluicegate._native import Store
 from sluicegate.compat._native import Ledger
@@ -53,7 +54,7 @@ def open_for_app(app_name: str, options: dict[str, Any]) -> Opened:
     """What a gate with no store would use: memory that the app's workers share."""
     _check_local_options("the default", options)
     # In a file of its own, since it follows faked time and gates do not.
-    space = GateStorage(None, None, None, "local").for_app(app_name, file="-drop-in")
+    space = Space(GateStorage(None, None, None, "local"), app_name, suffix="-drop-in")
     store, name = space.locate(("compat", "limits"))
     return Opened(Ledger(store, _CLOCK, name=name, shared=True), store.is_remote)
 

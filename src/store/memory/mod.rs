@@ -1,16 +1,22 @@
 //! The store in this process's own memory.
 
+mod moving;
+
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapMut;
 
-use super::local::{self, Busy, Shards};
+use super::StoreError;
+use super::local::{self, Busy, Seed, Shards, Watchdog};
 use super::lock::{Guard, Stripes};
 use super::notice::Notices;
+use super::shared::Shared;
 use super::table::{self, Region, Table};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
+pub use moving::move_to;
 
 pub const DEFAULT_BYTES: u64 = 256_000_000;
 /// Larger shards get a mapping of their own, whose untouched pages cost nothing, which grows in
@@ -20,25 +26,47 @@ const MAX_VEC_WORDS: usize = 1024;
 pub struct Memory {
     pub secret: Digest,
     pub max_bytes: u64,
+    /// Whether it is moved to a file before a fork, where any other is copied by the fork.
+    pub is_movable: bool,
     notices: Notices,
     evictions: [AtomicU64; 2],
     boot_time: Micros,
     shard_words: usize,
     shards: Stripes<Heap>,
+    /// A bit for each shard that has memory.
+    shards_in_use: AtomicU64,
+    /// Set as a move begins. From then on no shard can be locked.
+    is_closed: AtomicBool,
+    /// Set as a move ends.
+    moved_to: OnceLock<Arc<Shared>>,
 }
 
 impl Memory {
     pub fn new(max_bytes: u64) -> Memory {
+        Memory { is_movable: false, ..Memory::movable(max_bytes, Seed::new()) }
+    }
+
+    pub fn movable(max_bytes: u64, Seed { secret, boot_time }: Seed) -> Memory {
         let count = local::shard_count(max_bytes);
         Memory {
-            secret: Digest::random(),
+            secret,
             max_bytes,
+            is_movable: true,
             notices: Notices::default(),
             evictions: Default::default(),
-            boot_time: clock::boot_time(),
+            boot_time,
             shard_words: (max_bytes / 8 / count as u64).min(table::MAX_WORDS as u64) as usize,
             shards: Stripes::new(count),
+            shards_in_use: 0.into(),
+            is_closed: false.into(),
+            moved_to: OnceLock::new(),
         }
+    }
+
+    /// The file that has taken its place.
+    #[inline(always)]
+    pub fn moved_to(&self) -> Option<&Arc<Shared>> {
+        self.moved_to.get()
     }
 }
 
@@ -52,8 +80,12 @@ impl Shards for Memory {
 
     #[inline(always)]
     fn try_lock(&self, shard: usize) -> Result<Table<Locked<'_>>, Busy> {
-        let heap = self.shards.try_lock(shard).ok_or(Busy(shard))?;
-        Ok(Table(Locked { heap, shard, max_words: self.shard_words }))
+        let heap = self.shards.try_lock(shard).filter(|_| !self.is_closed.load(Relaxed));
+        Ok(Table(Locked { heap: heap.ok_or(Busy(shard))?, shard, memory: self }))
+    }
+
+    fn watch(&self, _: Busy, _: &mut Watchdog) -> Result<(), StoreError> {
+        self.moved_to().map_or(Ok(()), |_| Err(StoreError("the store has moved".into())))
     }
 
     #[inline(always)]
@@ -119,10 +151,27 @@ impl Heap {
     }
 }
 
+/// A shard that is only being read.
+impl Region for &mut Heap {
+    const DURABLE: bool = false;
+
+    fn words(&mut self) -> &mut [u64] {
+        Heap::words(self)
+    }
+
+    fn max_words(&self) -> usize {
+        self.words.len()
+    }
+
+    fn resize(&mut self, _: usize, _: usize) -> bool {
+        false
+    }
+}
+
 pub struct Locked<'a> {
     heap: Guard<'a, Heap>,
     shard: usize,
-    max_words: usize,
+    memory: &'a Memory,
 }
 
 impl Region for Locked<'_> {
@@ -134,7 +183,7 @@ impl Region for Locked<'_> {
     }
 
     fn max_words(&self) -> usize {
-        self.max_words
+        self.memory.shard_words
     }
 
     fn resize(&mut self, from: usize, to: usize) -> bool {
@@ -143,12 +192,15 @@ impl Region for Locked<'_> {
         }
         let heap = match to {
             ..=MAX_VEC_WORDS => Some(Heap::small(to)),
-            _ => Heap::mapped(self.shard, self.max_words),
+            _ => Heap::mapped(self.shard, self.max_words()),
         };
         let Some(mut heap) = heap else { return false };
         let kept = from.min(to);
         heap.words()[..kept].copy_from_slice(&self.heap.words()[..kept]);
         *self.heap = heap;
+        if from == 0 {
+            self.memory.shards_in_use.fetch_or(1 << self.shard, Relaxed);
+        }
         true
     }
 }

@@ -1,0 +1,168 @@
+"""Which processes serve the same app, and the memory that they share.
+
+An app is known by the source file that attaches its gate, and by the folder that it runs in.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sluicegate._host import groups, process, program, testing
+from sluicegate._native import Board, Store, StoreError
+
+if TYPE_CHECKING:
+    from sluicegate._native import _Key, _OnError
+
+_NOTICE = "limit "
+"""What a `Notice` starts with on a board."""
+
+Parts = tuple[str | int, ...]
+
+_statements: defaultdict[str, dict[int, int]] = defaultdict(dict)
+"""For each file, the statements at its top level that have attached a gate, numbered."""
+_in_use: set[tuple[str, Parts]] = set()
+
+
+class Notice(NamedTuple):
+    """What a running app says of one of its named limits, for the `sluicegate` command."""
+
+    name: str
+    identity: _Key
+    store: str
+    """The fingerprint of its store, or empty if that is the app's own shared memory."""
+    rate: str | None
+    algorithm: str | None
+    is_global: bool | None
+    """Whether its key is `everyone`, if that is known."""
+    url: str = ""
+    """The URL of the app's own shared memory, if it is there."""
+    gate: str | None = None
+
+
+class Source(NamedTuple):
+    """The code that attaches a gate."""
+
+    module: str
+    file: str
+    """As Python found it, perhaps through a link that a deploy moves."""
+    real_file: str
+    folder: str
+
+    @classmethod
+    def of_caller(cls) -> tuple[Source, str | int]:
+        """It comes with what tells this code from the rest of its file, even after an edit."""
+        frame = next(filter(_is_outside, (frame for frame, _ in traceback.walk_stack(None))))
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        try:
+            real_file, folder = os.path.realpath(file), os.getcwd()
+        except FileNotFoundError:
+            real_file, folder = file, ""
+        source = cls(frame.f_globals.get("__name__", ""), file, real_file, folder)
+        if function != "<module>":
+            return source, function
+        statements = _statements[real_file]
+        return source, statements.setdefault(frame.f_lasti, len(statements))
+
+    def group(self) -> str:
+        """The name of the processes that serve this source. A test changes it by forking."""
+        lineage = _server_lineage()
+        return _join(self, lineage[-1] if testing.is_in_a_test_run() else None)
+
+
+def begin_using(group: str, app: Parts) -> Parts:
+    """What an app's usage is kept under. Call it once, as the app first needs that.
+
+    Apps from one factory are the same app, in whatever order workers make them. But tests make a
+    new app to get a fresh count, so a process that is on its own gives them one.
+    """
+    if (group, app) in _in_use and _is_on_its_own(group):
+        return (*app, os.urandom(8).hex())
+    _in_use.add((group, app))
+    return app
+
+
+@cache
+def open_store(name: str, on_error: _OnError = "local", max_memory: int | None = None) -> Store:
+    try:
+        return Store(store=f"shared://{name}", on_error=on_error, max_memory=max_memory)
+    except StoreError as error:
+        logging.getLogger("sluicegate").warning("each worker counts by itself: %s", error)
+        return Store(on_error=on_error, max_memory=max_memory)
+
+
+@cache
+def board_of(group: str) -> Board:
+    return board_beside(open_store(group))
+
+
+def board_beside(store: Store) -> Board:
+    try:
+        return Board(store)
+    except StoreError as error:
+        logging.getLogger("sluicegate").warning("each worker has metrics of its own: %s", error)
+        return Board()
+
+
+def post(board: Board, notice: Notice) -> None:
+    board.post(_NOTICE + json.dumps(notice))
+
+
+def notices() -> Iterator[tuple[frozenset[int], Notice]]:
+    """The named limits of this user's running apps, with each app's masters, the latest last."""
+
+    def tuples(value: Any) -> Any:
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+    for group, masters in groups.running(groups.APP).items():
+        posts = Board(Store(store=f"shared://{group}")).read(_NOTICE)
+        for text, _ in sorted(posts, key=lambda post: post[1]):
+            yield frozenset(masters), Notice(*tuples(json.loads(text)))
+
+
+def _is_outside(frame: FrameType) -> bool:
+    """The command's service is an app like any other."""
+    module = frame.f_globals.get("__name__", "")
+    is_library = module.startswith("sluicegate.") and not module.startswith("sluicegate.cli.")
+    return not is_library or frame.f_back is None
+
+
+def _server_lineage() -> list[int]:
+    """A server that a test starts does not work for the test process."""
+    lineage = program.lineage()
+    return lineage[:-1] if lineage[1:] and lineage[-1] == testing.test_process() else lineage
+
+
+@cache
+def _join(source: Source, server_in_a_test: int | None) -> str:
+    master, known = _server_lineage()[-1], program.what_its_processes_know()
+    common: list[object] = [(source.real_file, source.folder)]
+    if source.file.startswith("<"):
+        common = []
+    elif server_in_a_test is not None:
+        # To a test, supervisord and all that it runs are one server.
+        is_supervised = "SUPERVISOR_ENABLED" in os.environ and not testing.is_test_process()
+        common = [(common, process.name_of(os.getppid()))] if is_supervised else []
+    if program.lineage()[-1] == testing.test_process():
+        known = [process.name_of(master)]
+    # These servers have one app, which is still the same when a reload finds it in another folder.
+    is_the_only_app = "gunicorn.arbiter" in sys.modules or "uwsgi" in sys.modules
+    code = source.module if is_the_only_app else source.file
+    group = groups.join(groups.APP, master, [(code, it) for it in known], common)
+    open_store(group)
+    return group
+
+
+def _is_on_its_own(group: str) -> bool:
+    is_worker = len(_server_lineage()) > 1 or (
+        process.is_in_a_forking_server() and process.may_have_an_unknown_master()
+    )
+    return testing.is_test_process() or not (is_worker or open_store(group).has_other_users())

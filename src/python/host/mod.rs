@@ -1,0 +1,112 @@
+//! The native side of `sluicegate._host`, which knows which processes are one program.
+
+mod placement;
+mod statement;
+pub mod testing;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyImportError, PyRuntimeError};
+use pyo3::prelude::*;
+
+use super::fastcall;
+use crate::key::{Digest, Key};
+use crate::store::program::Program;
+use crate::store::shared;
+pub use placement::{place, prepare_to_copy};
+
+/// Taken only while attached to Python, and never across a call into it, so never across a fork.
+static PROGRAM: Mutex<Option<Program>> = Mutex::new(None);
+static HOOKS: Mutex<Option<Hooks>> = Mutex::new(None);
+static HAS_LIMITERS: AtomicBool = AtomicBool::new(false);
+
+struct Hooks {
+    on_first_limiter: Py<PyAny>,
+    reduce: Py<PyAny>,
+}
+
+fn hook(py: Python<'_>, which: fn(&Hooks) -> &Py<PyAny>) -> PyResult<Py<PyAny>> {
+    let hook = HOOKS.lock().as_ref().map(|hooks| which(hooks).clone_ref(py));
+    hook.ok_or_else(|| PyRuntimeError::new_err("sluicegate has not been fully imported"))
+}
+
+fn with_program<T>(py: Python<'_>, work: impl FnOnce(&mut Program) -> T) -> PyResult<T> {
+    let (result, warnings) = {
+        let mut program = PROGRAM.lock();
+        let program = program.get_or_insert_default();
+        (work(program), program.take_warnings())
+    };
+    warnings.iter().try_for_each(|warning| super::warn(py, warning)).map(|()| result)
+}
+
+/// Before its first limiter, a process finds out whether its program has others.
+fn note_limiter(py: Python<'_>) -> PyResult<()> {
+    if !HAS_LIMITERS.load(Relaxed) {
+        hook(py, |hooks| &hooks.on_first_limiter)?.call0(py)?;
+        HAS_LIMITERS.store(true, Relaxed);
+    }
+    Ok(())
+}
+
+/// How a limiter is pickled and copied.
+pub fn reduce<'py>(limiter: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    hook(limiter.py(), |hooks| &hooks.reduce)?.bind(limiter.py()).call1((limiter,))
+}
+
+/// Our classes and caches belong to the process, so only one of its interpreters can have them.
+pub fn refuse_a_second_interpreter(py: Python<'_>) -> PyResult<()> {
+    static FIRST: AtomicI64 = AtomicI64::new(-1);
+    let this = fastcall::interpreter_id(py);
+    match FIRST.compare_exchange(-1, this, Relaxed, Relaxed) {
+        Err(first) if first != this => Err(PyImportError::new_err(
+            "another interpreter in this process has imported sluicegate, and only one can. Give \
+             each app its own process: under mod_wsgi, its own WSGIDaemonProcess with \
+             `WSGIApplicationGroup %{GLOBAL}`. Under uWSGI, pass --single-interpreter",
+        )),
+        _ => Ok(()),
+    }
+}
+
+#[pyfunction]
+pub fn set_hooks(on_first_limiter: Py<PyAny>, reduce: Py<PyAny>) {
+    let _dropped_unlocked = HOOKS.lock().replace(Hooks { on_first_limiter, reduce });
+}
+
+/// Moves the usage of every limiter that has no store to the shared store called `name`.
+#[pyfunction]
+pub fn share_limiters(py: Python<'_>, name: &str, default_bytes: u64) -> PyResult<()> {
+    with_program(py, |program| program.share(name, default_bytes))
+}
+
+/// The same in all processes that were forked from one start of a program, and in no others.
+#[pyfunction]
+pub fn exec_id() -> u64 {
+    crate::exec::id()
+}
+
+/// Text that stands for `text`, and can be shown where that cannot.
+#[pyfunction]
+pub fn fingerprint(text: &str) -> String {
+    format!("{:016x}", Digest::PUBLIC.of(&Key::text(text.as_bytes())).1)
+}
+
+/// For each folder that may hold shared stores, the start of the path of this user's.
+#[pyfunction]
+pub fn shared_path_prefixes() -> Vec<OsString> {
+    shared::folders().into_iter().map(PathBuf::into_os_string).collect()
+}
+
+/// Removes a shared store's file unless a process has it open, and says whether it did.
+#[pyfunction]
+pub fn remove_if_unused(path: PathBuf, even_if_ours: bool) -> PyResult<bool> {
+    Ok(shared::remove_if_unused(&path, even_if_ours)?)
+}
+
+/// Has a forked child count as a user of each shared store that its parent had open.
+#[pyfunction]
+pub fn take_leases() {
+    shared::take_leases();
+}
