@@ -12,6 +12,7 @@ from harness import print_header, print_row
 # Some peers start threads, which makes releasing the GIL dearer for all the parts that follow.
 QUICK = ["shared", "decisions", "web", "plans", "remote", "waiting", "threads", "compat"]
 LONG = ["scale", "full", "operations", "clients", "command", "databases", "interfaces", "servers"]
+LONG += ["program"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {*QUICK, *LONG}:

@@ -399,7 +399,8 @@ def test_a_program_removes_its_files_as_it_exits(method, folder):
     folder.write(main=POOL_THEN_WAIT, tasks=TASKS)
     with folder.start("main.py", method) as process:
         process.stdout.readline()
-        assert len(kept := groups_kept_by(process.pid)) == 1
+        kept = groups_kept_by(process.pid)
+        assert len(kept) == 1
         process.communicate("\n")
     if method == "forkserver" and not HAS_PROC:
         # Its workers took the fork server for their master, so the next program does it.

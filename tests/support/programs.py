@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -50,7 +51,7 @@ class Folder:
 
 
 def groups_kept_by(pid):
-    kept = (name for _, name in groups.files() if f"+{pid}." in name)
+    kept = (name for _, name in groups.files() if re.search(rf"\+(maybe\.)?{pid}\.", name))
     return {name.partition("+")[0] for name in kept}
 
 

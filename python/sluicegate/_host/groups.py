@@ -20,7 +20,7 @@ APP, PROGRAM = "app", "program"
 """The kinds of group."""
 
 _GUESSED = "maybe."
-"""Where the system cannot tell a process's master, its parent is a keeper with this mark."""
+"""Where the system cannot tell a process's master, it and its parent are keepers with this mark."""
 _MAX_GUESSED_GROUPS = 16
 """That parent may be a shell that starts a program again and again, so only the latest are kept."""
 
@@ -75,14 +75,14 @@ def join(kind: str, master: int, own: list[object], common: list[object]) -> str
     name = next(found, f"running-{kind}.{tokens[0]}")
     keepers = [process.name_of(master)]
     if process.may_have_an_unknown_master():
-        keepers.append(_GUESSED + process.name_of(os.getppid()))
+        keepers = [_GUESSED + process.name_of(pid) for pid in (master, os.getppid())]
     # Workers come and go under one master, and must not each leave a file.
     members = groups[name].members if name in groups else []
     alike = [it for it in members if it.tokens & {*own_tokens} and it.tokens >= {*common_tokens}]
     for keeper in {*keepers} - {member.label for member in alike}:
         _add_member(name, keeper, tokens)
     if master == os.getpid():
-        atexit.register(_leave, name, master)
+        atexit.register(_leave, name, master, keepers)
     return name
 
 
@@ -185,7 +185,7 @@ def _unlink(members: list[_Member]) -> None:
             continue
 
 
-def _leave(name: str, master: int) -> None:
+def _leave(name: str, master: int, keepers: list[str]) -> None:
     """Removes the group as its last keeper exits. Where that is in doubt, a later program does."""
     may_go_on = (
         os.getpid() != master
@@ -196,5 +196,7 @@ def _leave(name: str, master: int) -> None:
         or (process.has_forked and process.has_children())
     )
     group = None if may_go_on else _groups().get(name)
-    if group and group.keepers() <= {process.name_of(master)}:
-        group.remove(even_if_ours=True)
+    if group and not (group.keepers() <= {*keepers} and group.remove(even_if_ours=True)):
+        _unlink(
+            [member for member in group.members if member.is_guessed and member.label in keepers]
+        )

@@ -33,7 +33,7 @@ class Service(asgi.Gate):
         self._refuse_with = refuse_with
         self._groups: dict[str, _Group] = {}
         self._declared: object = None
-        self._policy_path = os.path.abspath(options["config"])
+        self._policy_path: str = os.path.abspath(options["config"])
         super().__init__(self._other_paths, **options)
         self._declare_limits()
 
