@@ -59,9 +59,13 @@ def rows() -> Iterator[Row]:
     for work, nanoseconds in took.items():
         yield Row(work, nanoseconds, "ns", target=2000)
 
-    for limiters, keys in [(1, 1), (100_000, 0), (100_000, 1), (1, 200_000)]:
+    for work, limiters, keys in [
+        ("Added to the first fork by one limiter with one key", 1, 1),
+        ("... by 100,000 limiters with no keys", 100_000, 0),
+        ("... by 100,000 limiters with one key each", 100_000, 1),
+        ("... by one limiter with 200,000 keys", 1, 200_000),
+    ]:
         added = first_fork(limiters, keys, None) - first_fork(limiters, keys, "memory://")
-        work = f"Added to the first fork by {limiters:,} limiters of {keys:,} keys"
         yield Row(work, added, "ms", target=50 if limiters > 1 else None)
 
     moved, name = Limiter("5/hour"), f"bench-{os.getpid()}"
