@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 OLD_FASTAPI = "fastapi==0.128.0"  # From before routers stopped being flattened.
+DAPHNE = VENV / "daphne"  # Kept apart, since it brings pyOpenSSL, which changes how PyMongo works.
 
 
 def run(*command: object, **environment: str) -> None:
@@ -49,6 +50,8 @@ def demo() -> None:
 
 def test(*arguments: str) -> None:
     install("test")
+    if not DAPHNE.exists():
+        module("pip", "install", "-q", "--no-warn-conflicts", "--target", DAPHNE, "daphne")
     if arguments:
         return module("pytest", *arguments)
     run("cargo", "test", "--locked", "--quiet")

@@ -45,8 +45,8 @@ mod _native {
         errand::{Errand, run_errands},
         host::testing::set_test_clock,
         host::{
-            exec_id, fingerprint, remove_if_unused, set_hooks, share_limiters,
-            shared_path_prefixes, take_leases,
+            after_fork, exec_id, fingerprint, remove_if_unused, set_hooks, share_limiters,
+            shared_path_prefixes,
         },
         limiter::Limiter,
         monitor::{Adaptive, Monitor, PyBoard},

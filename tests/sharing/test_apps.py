@@ -125,6 +125,54 @@ def test_usage_is_kept_when_the_only_worker_is_replaced(serve, deployed):
         server.kill()
 
 
+def test_middleware_that_the_framework_builds_belongs_to_its_own_app(serve, folder):
+    code = """
+        import fastapi, sluicegate.asgi
+
+        def create():
+            app = fastapi.FastAPI()
+            app.add_middleware(sluicegate.asgi.Gate, default="10/hour")
+            app.get("/")(lambda: "")
+            return app
+
+        app = create()
+    """
+    folder.write(shop=code, admin=code)
+    targets = [
+        "shop:app",
+        "admin:app",
+        "shop:app",
+        "shop:create --factory",
+        "admin:create --factory",
+    ]
+    options = {"cwd": folder.path, "env": outside_tests()}
+    servers = [serve(f"uvicorn {target} --port {{port}}", **options) for target in targets]
+    assert [statuses(server.port, 12)[200] for server in servers] == [10, 10, 0, 10, 10]
+
+
+def test_a_drop_in_is_shared_by_scripts_that_import_themselves(serve, folder):
+    main = """
+        import fastapi, sys, uvicorn
+        from sluicegate.compat.slowapi import Limiter
+
+        app = fastapi.FastAPI()
+        limiter = app.state.limiter = Limiter(key_func=lambda: "everyone")
+
+        @app.get("/")
+        @limiter.limit("10/hour")
+        def index(request: fastapi.Request):
+            return ""
+
+        if __name__ == "__main__":
+            uvicorn.run("main:app", port=int(sys.argv[1]))
+    """
+    folder.write(main=main)
+    servers = [
+        serve("python main.py {port}", cwd=folder.path, env=outside_tests()) for _ in range(2)
+    ]
+    assert [statuses(server.port, 12)[200] for server in servers] == [10, 0]
+
+
 def test_django_under_threads(serve, folder):
     site = """
         import django.conf, django.core.wsgi, django.http, django.urls, os

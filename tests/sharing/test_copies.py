@@ -35,7 +35,7 @@ print(sum(pickle.loads(data).allow("alice") for _ in range(9)))
 def spend_elsewhere(limiter, *sandbox):
     """Another program unpickles it for each of nine calls."""
     data = limiter if isinstance(limiter, str) else pickle.dumps(limiter).hex()
-    command = [*sandbox, sys.executable, "-Wignore", "-c", SPEND, data]
+    command = [*sandbox, sys.executable, "-c", SPEND, data]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
     return subprocess.run(command, env=outside_tests(), text=True, **pipes).stdout.strip()
 

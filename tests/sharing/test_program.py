@@ -234,6 +234,43 @@ def test_a_program_that_restarts_itself_with_exec_shares_with_its_new_workers(fo
     assert folder.run(main, "fork", "fork", "spawn", tasks=TASKS) == shared_but_the_last(23) * 3
 
 
+def test_a_limiter_is_still_the_same_after_an_edit_has_moved_its_line(folder):
+    main = """
+        import multiprocessing, pathlib, pair
+
+        def left():
+            return pair.first.peek().remaining, pair.second.peek().remaining
+
+        if __name__ == "__main__":
+            pair.first.consume(3)
+            source = pathlib.Path(pair.__file__)
+            source.write_text(source.read_text().replace("# To be deleted.\\n", ""))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(*pool.apply(left))
+    """
+    pair = """
+        import sluicegate
+        # To be deleted.
+        first = sluicegate.Limiter("5/hour")
+        second = sluicegate.Limiter("5/hour")
+    """
+    assert folder.run(main, pair=pair) == ["2", "5"]
+
+
+def test_a_function_makes_a_new_budget_in_workers_that_were_forked_during_an_import(folder):
+    forking = """
+        import multiprocessing, sluicegate
+
+        def job():
+            print(sluicegate.Limiter("1/hour").allow(), flush=True)
+
+        for _ in range(3):
+            (worker := multiprocessing.get_context("fork").Process(target=job)).start()
+            worker.join()
+    """
+    assert folder.run("import forking", forking=forking) == ["True"] * 3
+
+
 def test_two_programs_at_once_count_apart(folder):
     main = """
         import multiprocessing, tasks

@@ -52,10 +52,13 @@ def assert_one_budget(port):
 
 @pytest.mark.parametrize(
     "command",
-    ["daphne -p {port} served:asgi", "waitress-serve --listen 127.0.0.1:{port} served:wsgi"],
+    [
+        "python -m daphne -p {port} served:asgi",
+        "waitress-serve --listen 127.0.0.1:{port} served:wsgi",
+    ],
 )
 def test_servers_of_one_process_share_with_each_other(command, serve):
-    env = outside_tests(GATE=command)
+    env = outside_tests(GATE=command, PYTHONPATH=os.path.join(sys.prefix, "daphne"))
     ports = [serve(command, cwd=APPS, env=env).port for _ in range(2)]
     assert [statuses(port, 70)[200] for port in ports] == [70, 30]
 

@@ -137,7 +137,7 @@ class Space:
         storage, store = self._storage, self._store
         if group is None:
             return _Place(group, store, self._name, Monitor(store, Board(), "", storage.adaptive))
-        app = apps.begin_using(group, self._app)
+        app = self._source.begin_using(self._app)
         if storage.ends_with_the_app:
             store = self._open(group)
         # Servers in different folders have only their store in common.

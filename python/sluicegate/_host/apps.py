@@ -13,7 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sluicegate._host import groups, process, program, testing
@@ -25,11 +25,14 @@ if TYPE_CHECKING:
 _NOTICE = "limit "
 """What a `Notice` starts with on a board."""
 
+_BUILDERS_OF_MIDDLEWARE = ("fastapi", "starlette")
+"""After `app.add_middleware(Gate)`, it is a method of the app that attaches the gate."""
+
 Parts = tuple[str | int, ...]
 
 _statements: defaultdict[str, dict[int, int]] = defaultdict(dict)
 """For each file, the statements at its top level that have attached a gate, numbered."""
-_in_use: set[tuple[str, Parts]] = set()
+_in_use: set[tuple[str, str, Parts]] = set()
 
 
 class Notice(NamedTuple):
@@ -61,12 +64,15 @@ class Source(NamedTuple):
     def of_caller(cls) -> tuple[Source, str | int]:
         """It comes with what tells this code from the rest of its file, even after an edit."""
         frame = next(filter(_is_outside, (frame for frame, _ in traceback.walk_stack(None))))
+        module = frame.f_globals.get("__name__", "")
         file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if module.partition(".")[0] in _BUILDERS_OF_MIDDLEWARE:
+            module, file, function = _where_it_is_kept(frame.f_locals.get("self"))
         try:
             real_file, folder = os.path.realpath(file), os.getcwd()
         except FileNotFoundError:
             real_file, folder = file, ""
-        source = cls(frame.f_globals.get("__name__", ""), file, real_file, folder)
+        source = cls(module, file, real_file, folder)
         if function != "<module>":
             return source, function
         statements = _statements[real_file]
@@ -77,17 +83,18 @@ class Source(NamedTuple):
         lineage = _server_lineage()
         return _join(self, lineage[-1] if testing.is_in_a_test_run() else None)
 
+    def begin_using(self, app: Parts) -> Parts:
+        """What an app's usage is kept under. Call it once, as the app first needs that.
 
-def begin_using(group: str, app: Parts) -> Parts:
-    """What an app's usage is kept under. Call it once, as the app first needs that.
-
-    Apps from one factory are the same app, in whatever order workers make them. But tests make a
-    new app to get a fresh count, so a process that is on its own gives them one.
-    """
-    if (group, app) in _in_use and _is_on_its_own(group):
-        return (*app, os.urandom(8).hex())
-    _in_use.add((group, app))
-    return app
+        Apps from one factory are the same app, in whatever order workers make them. But tests make
+        a new app to get a fresh count, so a process that is on its own gives them one. A script
+        that is imported again under its own name, as by `uvicorn.run("main:app")`, is no factory.
+        """
+        group = self.group()
+        if (group, self.module, app) in _in_use and _is_on_its_own(group):
+            return (*app, os.urandom(8).hex())
+        _in_use.add((group, self.module, app))
+        return app
 
 
 @cache
@@ -135,6 +142,21 @@ def _is_outside(frame: FrameType) -> bool:
     return not is_library or frame.f_back is None
 
 
+def _where_it_is_kept(app: object) -> tuple[str, str, str]:
+    """The module, the file and the variable that hold an app. If none does, as after a factory has
+    made it, it has no file, and so is shared only by its own server."""
+    modules = (it for it in [*sys.modules.values()] if type(it) is ModuleType)
+    found = (
+        (module.__name__, file, name)
+        for module in modules
+        if isinstance(file := vars(module).get("__file__"), str)
+        for name, value in [*vars(module).items()]
+        if value is app and app is not None
+    )
+    nowhere = "", "<factory>", str(getattr(app, "title", ""))
+    return min(found, key=lambda place: place[1:], default=nowhere)
+
+
 def _server_lineage() -> list[int]:
     """A server that a test starts does not work for the test process."""
     lineage = program.lineage()
@@ -143,7 +165,7 @@ def _server_lineage() -> list[int]:
 
 @cache
 def _join(source: Source, server_in_a_test: int | None) -> str:
-    master, known = _server_lineage()[-1], program.what_its_processes_know()
+    master, known = program.master_among(_server_lineage()), program.what_its_processes_know()
     common: list[object] = [(source.real_file, source.folder)]
     if source.file.startswith("<"):
         common = []

@@ -196,7 +196,9 @@ def _leave(name: str, master: int, keepers: list[str]) -> None:
         or (process.has_forked and process.has_children())
     )
     group = None if may_go_on else _groups().get(name)
-    if group and not (group.keepers() <= {*keepers} and group.remove(even_if_ours=True)):
+    if group and not (
+        group.keepers() <= {process.name_of(master)} and group.remove(even_if_ours=True)
+    ):
         _unlink(
             [member for member in group.members if member.is_guessed and member.label in keepers]
         )

@@ -22,7 +22,7 @@ _told_to_children: list[object] = []
 def install() -> None:
     _native.set_hooks(_before_first_limiter, _reduce)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_native.take_leases)
+        os.register_at_fork(before=_before_fork, after_in_child=_native.after_fork)
 
 
 def share() -> None:
@@ -35,7 +35,7 @@ def share() -> None:
         if _started_alone:
             # Its digests are its own already, so it cannot join what it left before an `exec`.
             known = [(_native.exec_id(), os.getpid())]
-        group = groups.join(groups.PROGRAM, lineage()[-1], known, [])
+        group = groups.join(groups.PROGRAM, master_among(lineage()), known, [])
     _native.share_limiters(group, _default_bytes())
     _group = group
 
@@ -58,9 +58,15 @@ def lineage() -> list[int]:
     return pids[: pids.index(test_process) + 1] if test_process in pids else pids
 
 
+def master_among(lineage: list[int]) -> int:
+    """The process that started a daemon has ended, and so is not its master."""
+    running = (pid for pid in reversed(lineage) if process.is_running(process.name_of(pid)))
+    return next(running) if os.name == "posix" else lineage[-1]
+
+
 def what_its_processes_know() -> list[object]:
     """What no other program's processes know. Workers that start together agree on the first."""
-    master = lineage()[-1]
+    master = master_among(lineage())
     known: list[object] = [process.name_of(master)]
     if master != testing.test_process():
         known.insert(0, _native.exec_id())

@@ -15,7 +15,7 @@ from functools import cache
 from sluicegate._host import groups, process, program
 from sluicegate._host.apps import Parts
 
-_NAME = re.compile(r"running-app-1(?P<suffix>[\w-]*)\.\d+\.(?P<master>\d+\.\d+)", re.ASCII)
+_NAME = re.compile(r"running-app-1(?P<suffix>[\w-]*)\.\d+\.(?P<master>\d+\.\d+)(@\d+)?")
 
 _apps_made: defaultdict[Parts, Iterator[int]] = defaultdict(itertools.count)
 
@@ -32,9 +32,9 @@ def earlier_place(file: str, suffix: str, app: Parts) -> tuple[str, Parts] | Non
 def _stores_of_this_server() -> dict[str, str]:
     """By the suffix of each. This also removes the stores of servers that have stopped."""
     stores, masters = {}, set(map(process.name_of, program.lineage()))
-    for path, name in groups.files():
+    for path, name in sorted(groups.files()):
         if (parts := _NAME.fullmatch(name)) and parts["master"] in masters:
-            stores[parts["suffix"]] = name
+            stores[parts["suffix"]] = name.partition("@")[0]
         elif parts and not process.is_running(parts["master"]):
             groups.remove_store(path)
     return stores

@@ -105,8 +105,9 @@ pub fn remove_if_unused(path: PathBuf, even_if_ours: bool) -> PyResult<bool> {
     Ok(shared::remove_if_unused(&path, even_if_ours)?)
 }
 
-/// Has a forked child count as a user of each shared store that its parent had open.
+/// For a forked child to call first.
 #[pyfunction]
-pub fn take_leases() {
+pub fn after_fork(py: Python<'_>) {
+    statement::note_fork(py);
     shared::take_leases();
 }
