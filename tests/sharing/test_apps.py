@@ -224,6 +224,19 @@ def test_a_process_on_its_own_gives_each_new_app_a_fresh_count(folder):
     assert folder.run(main, factory=FACTORY) == ["10", "10", "10", "0", "0"]
 
 
+def test_threads_that_bring_the_first_requests_together_count_in_one_place(folder):
+    main = """
+        import concurrent.futures, sys
+        from factory import admitted, create_app
+
+        sys.setswitchinterval(1e-6)
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            apps = [create_app(str(nth)) for nth in range(30)]
+            print(*{sum(pool.map(admitted, [app] * 6, [3] * 6)) for app in apps})
+    """
+    assert folder.run(main, factory=FACTORY) == ["10"]
+
+
 def test_an_app_that_is_made_but_never_served_does_not_set_the_next_one_apart(folder):
     """A script that calls `uvicorn.run("main:app")` makes its app twice."""
     main = """

@@ -439,9 +439,10 @@ def test_a_program_removes_its_files_as_it_exits(method, folder):
         kept = groups_kept_by(process.pid)
         assert len(kept) == 1
         process.communicate("\n")
-    if method == "forkserver" and not HAS_PROC:
-        # Its workers took the fork server for their master, so the next program does it.
-        wait_for(lambda: not folder.python("-c", "import os, tasks") and not files_of(kept))
+    if method == "forkserver":
+        # The fork server outlives the program by a moment, so it may be left to the next one.
+        next_program = "import os, tasks; os.fork() or os._exit(0); os.wait()"
+        wait_for(lambda: not folder.python("-c", next_program) and not files_of(kept))
     assert not files_of(kept)
 
 

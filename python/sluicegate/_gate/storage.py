@@ -73,6 +73,7 @@ class Space:
         self._suffix = suffix + (
             "" if storage.max_memory is None else f"-{int(storage.max_memory)}"
         )
+        self._token = os.urandom(8).hex()
         self._notices: dict[str, Notice] = {}
         self._place: _Place | None = None
         self._place_in_test: _Place | None = None
@@ -137,7 +138,7 @@ class Space:
         storage, store = self._storage, self._store
         if group is None:
             return _Place(group, store, self._name, Monitor(store, Board(), "", storage.adaptive))
-        app = self._source.begin_using(self._app)
+        app = self._source.begin_using(self._app, self._token)
         if storage.ends_with_the_app:
             store = self._open(group)
         # Servers in different folders have only their store in common.

@@ -32,7 +32,8 @@ Parts = tuple[str | int, ...]
 
 _statements: defaultdict[str, dict[int, int]] = defaultdict(dict)
 """For each file, the statements at its top level that have attached a gate, numbered."""
-_in_use: set[tuple[str, str, Parts]] = set()
+_first_in_use: dict[tuple[str, str, Parts], str] = {}
+"""Of the apps that are alike, the token of the one that this process used first."""
 
 
 class Notice(NamedTuple):
@@ -62,7 +63,10 @@ class Source(NamedTuple):
 
     @classmethod
     def of_caller(cls) -> tuple[Source, str | int]:
-        """It comes with what tells this code from the rest of its file, even after an edit."""
+        """Also returns the calling function's name, or the number of the top-level statement.
+
+        Unlike a line number, these stay the same when a reload finds the file edited.
+        """
         frame = next(filter(_is_outside, (frame for frame, _ in traceback.walk_stack(None))))
         module = frame.f_globals.get("__name__", "")
         file, function = frame.f_code.co_filename, frame.f_code.co_name
@@ -83,18 +87,16 @@ class Source(NamedTuple):
         lineage = _server_lineage()
         return _join(self, lineage[-1] if testing.is_in_a_test_run() else None)
 
-    def begin_using(self, app: Parts) -> Parts:
-        """What an app's usage is kept under. Call it once, as the app first needs that.
+    def begin_using(self, app: Parts, token: str) -> Parts:
+        """What an app's usage is kept under, decided as it first needs that. `token` is its own.
 
         Apps from one factory are the same app, in whatever order workers make them. But tests make
         a new app to get a fresh count, so a process that is on its own gives them one. A script
         that is imported again under its own name, as by `uvicorn.run("main:app")`, is no factory.
         """
         group = self.group()
-        if (group, self.module, app) in _in_use and _is_on_its_own(group):
-            return (*app, os.urandom(8).hex())
-        _in_use.add((group, self.module, app))
-        return app
+        is_first = _first_in_use.setdefault((group, self.module, app), token) == token
+        return app if is_first or not _is_on_its_own(group) else (*app, token)
 
 
 @cache
@@ -143,8 +145,10 @@ def _is_outside(frame: FrameType) -> bool:
 
 
 def _where_it_is_kept(app: object) -> tuple[str, str, str]:
-    """The module, the file and the variable that hold an app. If none does, as after a factory has
-    made it, it has no file, and so is shared only by its own server."""
+    """The module, the file and the variable that hold an app.
+
+    An app that a server got from a factory has none, and so is shared only by that server.
+    """
     modules = (it for it in [*sys.modules.values()] if type(it) is ModuleType)
     found = (
         (module.__name__, file, name)
@@ -165,6 +169,7 @@ def _server_lineage() -> list[int]:
 
 @cache
 def _join(source: Source, server_in_a_test: int | None) -> str:
+    """A server in a test run is never found by its source, and so shares with no other."""
     master, known = program.master_among(_server_lineage()), program.what_its_processes_know()
     common: list[object] = [(source.real_file, source.folder)]
     if source.file.startswith("<"):

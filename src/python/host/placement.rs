@@ -115,11 +115,13 @@ fn place_privately(
     // Declared first, since dropping a clock may run Python code, which must not find it locked.
     let _unreachable: Vec<_>;
     let mut all = PRIVATE.lock();
-    if all.len().is_power_of_two() {
+    if all.len() == all.capacity() {
         let is_gone = |clock: &Py<PyAny>| fastcall::is_last_reference(clock.bind(py));
         let is_unreachable =
             |it: &Private| it.clock.as_ref().is_some_and(is_gone) && !it.stores.is_in_use();
         _unreachable = all.extract_if(|_, private| is_unreachable(private)).collect();
+        let alive = all.len();
+        all.reserve(alive);
     }
     let private = all.entry(hash).or_insert_with(|| Private {
         clock: clock.map(|clock| clock.clone().unbind()),
