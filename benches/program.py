@@ -72,7 +72,7 @@ def rows() -> Iterator[Row]:
     shared = Limiter("5/hour", store=f"shared://{name}", name="bench")
     os.unlink(shared_path_prefixes()[0] + name)
     fork()
-    took = race({"moved": allowing(moved), "shared": allowing(shared)})
+    took = race({"moved": allowing(moved), "shared": allowing(shared)}, rounds=41)
     work = "`allow(key)` after a fork, 1,000 keys, all refused"
     yield Row(work, took["moved"], "ns", "`shared://`", took["shared"], 1)
 
