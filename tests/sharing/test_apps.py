@@ -150,26 +150,32 @@ def test_middleware_that_the_framework_builds_belongs_to_its_own_app(serve, fold
     assert [statuses(server.port, 12)[200] for server in servers] == [10, 10, 0, 10, 10]
 
 
-def test_a_drop_in_is_shared_by_scripts_that_import_themselves(serve, folder):
+@pytest.mark.parametrize(
+    "command", ["python main.py {port}", "uvicorn main:create --factory --port {port}"]
+)
+def test_a_drop_in_is_shared_by_servers_that_make_their_app_twice(command, serve, folder):
     main = """
         import fastapi, sys, uvicorn
         from sluicegate.compat.slowapi import Limiter
 
-        app = fastapi.FastAPI()
-        limiter = app.state.limiter = Limiter(key_func=lambda: "everyone")
+        def create():
+            app = fastapi.FastAPI()
+            limiter = app.state.limiter = Limiter(key_func=lambda: "everyone")
 
-        @app.get("/")
-        @limiter.limit("10/hour")
-        def index(request: fastapi.Request):
-            return ""
+            @app.get("/")
+            @limiter.limit("10/hour")
+            def index(request: fastapi.Request):
+                return ""
+
+            return app
+
+        app = create()
 
         if __name__ == "__main__":
             uvicorn.run("main:app", port=int(sys.argv[1]))
     """
     folder.write(main=main)
-    servers = [
-        serve("python main.py {port}", cwd=folder.path, env=outside_tests()) for _ in range(2)
-    ]
+    servers = [serve(command, cwd=folder.path, env=outside_tests()) for _ in range(2)]
     assert [statuses(server.port, 12)[200] for server in servers] == [10, 0]
 
 

@@ -32,7 +32,7 @@ Parts = tuple[str | int, ...]
 
 _statements: defaultdict[str, dict[int, int]] = defaultdict(dict)
 """For each file, the statements at its top level that have attached a gate, numbered."""
-_first_in_use: dict[tuple[str, str, Parts], str] = {}
+_first_in_use: dict[tuple[str, Parts], str] = {}
 """Of the apps that are alike, the token of the one that this process used first."""
 
 
@@ -91,11 +91,10 @@ class Source(NamedTuple):
         """What an app's usage is kept under, decided as it first needs that. `token` is its own.
 
         Apps from one factory are the same app, in whatever order workers make them. But tests make
-        a new app to get a fresh count, so a process that is on its own gives them one. A script
-        that is imported again under its own name, as by `uvicorn.run("main:app")`, is no factory.
+        a new app to get a fresh count, so a process that is on its own gives them one.
         """
         group = self.group()
-        is_first = _first_in_use.setdefault((group, self.module, app), token) == token
+        is_first = _first_in_use.setdefault((group, app), token) == token
         return app if is_first or not _is_on_its_own(group) else (*app, token)
 
 

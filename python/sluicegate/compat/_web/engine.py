@@ -7,14 +7,17 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
+from functools import cached_property
 from math import ceil
 from typing import Any, NamedTuple
 
+from sluicegate._gate.storage import Space
 from sluicegate.compat._native import Fields, Tally, tally
 
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
 from ..limits.storage import SCHEMES, MemoryStorage, Storage, storage_from_string
+from ..limits.storage._stores import space_for_app
 from ..limits.storage.memory import AppStorage, BuiltIn
 from ..limits.strategies import STRATEGIES, RateLimiter
 from .declared import Check, Declared, Decorations, checks_of, plain, whole_cost
@@ -42,8 +45,8 @@ class Engine:
     logger: logging.Logger
     _breach_level: int
     _is_asgi: bool
-    _storage: Storage
-    _limiter: RateLimiter
+    _app_space: Space
+    _strategy_class: type[RateLimiter]
     _key_prefix = ""
     _swallow_errors = False
     _headers_enabled = False
@@ -72,11 +75,26 @@ class Engine:
             and issubclass(SCHEMES.get(uri.strip().partition(":")[0].lower(), object), BuiltIn)
         ):
             options = {"on_error": "local", **options}  # Where the original would answer 500.
-        storage = storage_from_string(uri, **options) if uri else AppStorage(app_name, **options)
-        self._limiter = STRATEGIES[strategy](storage)
-        self._storage, self._storage_dead = storage, False
+        strategy_class = STRATEGIES[strategy]
+        if uri:
+            storage = storage_from_string(uri, **options)
+            self._limiter, self._storage = strategy_class(storage), storage
+        else:
+            self._app_space = space_for_app(app_name, options)
+            vars(self).pop("_limiter", None)
+            vars(self).pop("_storage", None)
+        self._strategy_class, self._storage_dead = strategy_class, False
         if self._in_memory_fallback_enabled:
-            self._fallback_limiter = type(self._limiter)(MemoryStorage())
+            self._fallback_limiter = strategy_class(MemoryStorage())
+
+    @cached_property
+    def _storage(self) -> Storage:
+        """The default opens at its first use, so an app that is never served takes no part."""
+        return AppStorage(self._app_space)
+
+    @cached_property
+    def _limiter(self) -> RateLimiter:
+        return self._strategy_class(self._storage)
 
     def _set_fallback(self, enabled: bool, limits: list[Declared]) -> None:
         self._in_memory_fallback = limits

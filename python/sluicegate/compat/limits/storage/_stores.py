@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from sluicegate._gate.storage import Space
@@ -50,16 +50,19 @@ def open_uri(uri: str, options: dict[str, Any]) -> Opened:
     return Opened(Ledger(store, _CLOCK, name=("compat", "limits"), shared=True), store.is_remote)
 
 
-def open_for_app(app_name: str, options: dict[str, Any]) -> Opened:
+def space_for_app(app_name: str, options: Mapping[str, Any]) -> Space:
     """What a gate with no store would use: memory that the app's workers share."""
     _check_local_options("the default", options)
     # In a file of its own, since it follows faked time and gates do not.
-    space = Space(GateStorage(None, None, None, "local"), app_name, suffix="-drop-in")
+    return Space(GateStorage(None, None, None, "local"), app_name, suffix="-drop-in")
+
+
+def open_in(space: Space) -> Opened:
     store, name = space.locate(("compat", "limits"))
     return Opened(Ledger(store, _CLOCK, name=name, shared=True), store.is_remote)
 
 
-def _check_local_options(storage: str, options: dict[str, Any], *known: str) -> None:
+def _check_local_options(storage: str, options: Mapping[str, Any], *known: str) -> None:
     # A local store never makes its caller wait for a server, so any time-out is met.
     if unknown := [name for name in options if name not in known and "timeout" not in name]:
         raise ConfigurationError(f"{storage} storage has no option {unknown[0]!r}")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from sluicegate._gate.storage import Space
 from sluicegate._native import StoreError
 from sluicegate.compat._native import Counters
 
 from ..limits import quota
-from ._stores import Opened, open_for_app, open_uri
+from ._stores import Opened, open_in, open_uri
 from .base import (
     OPERATIONS,
     MovingWindowSupport,
@@ -125,8 +126,8 @@ class SharedStorage(BuiltIn):
 class AppStorage(MemoryStorage):
     """Memory that the workers of one running app share."""
 
-    def __init__(self, app_name: str, **options: Any) -> None:
-        self._use(open_for_app(app_name, options))
+    def __init__(self, space: Space) -> None:
+        self._use(open_in(space))
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("the storage of a running app cannot be pickled or copied")
