@@ -30,7 +30,7 @@ def test_the_fixture_gives_each_test_a_clock_and_a_fresh_count(pytester, shared_
 def test_the_fixture_covers_limiters_and_transports(pytester, shared_url):
     pytester.makepyfile(
         f"""
-        import asyncio, httpx, pytest, time
+        import asyncio, httpx, pytest
         from sluicegate import Limiter, ManualClock, TokenBucket
         from sluicegate.httpx import Transport
 

@@ -47,7 +47,7 @@ def test_four_workers_admit_the_limit_once(command, serve):
 
 def assert_one_budget(port):
     for path in ["/", "/limiter", "/named"]:
-        assert statuses(port, 200, path) == {200: 100, 429: 100}, path
+        assert statuses(port, 300, path) == {200: 100, 429: 200}, path
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_servers_of_one_process_share_with_each_other(command, serve):
 
 @pytest.fixture
 def readable_folder():
-    """A folder with the app in it, where a user other than root can read them."""
+    """A folder with the app in it, where a user other than root can read it."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         shutil.copy(APPS / "served.py", folder)
@@ -145,7 +145,8 @@ def test_a_restart_is_fresh_and_clears_away_a_killed_apps_file(command, serve):
     first = serve(command, cwd=APPS)
     assert statuses(first.port, 110)[200] == 100
     first.kill()
-    assert files_of(kept := groups_kept_by(first.process.pid))
+    kept = groups_kept_by(first.process.pid)
+    assert len([path for path in files_of(kept) if "running-app" in path and "+" not in path]) == 1
     second = serve(command, cwd=APPS, port=first.port)
     assert statuses(second.port, 110)[200] == 100
     assert not files_of(kept)
