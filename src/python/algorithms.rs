@@ -16,13 +16,14 @@ type Options<'a, 'py> = &'a Bound<'py, PyDict>;
 fn limiter(
     rule: Result<Rule, String>,
     given: [Named; 2],
-    arguments: Arguments,
+    keyword: Option<(&'static str, Bound<PyAny>)>,
     options: Option<Options>,
 ) -> PyResult<PyClassInitializer<Limiter>> {
     let rule = rule.map_err(|why| {
         let given = given.map(|(name, value)| format!("{name}={}", shown(value)));
         PyValueError::new_err(format!("invalid {}: {why}", given.join(", ")))
     })?;
+    let arguments = Arguments { positional: &given.map(|(_, value)| value), keyword };
     Ok(Limiter::with_rules(vec![rule], arguments, options)?.into())
 }
 
@@ -35,13 +36,7 @@ fn bucket(
     let holds = whole(capacity.0, capacity.1)?;
     let per_second = number(rate.0, "a number of tokens a second", rate.1)?;
     let text = format!("{per_second}/second burst {holds}");
-    let arguments = Arguments { positional: &[capacity.1, rate.1], keyword: None };
-    limiter(
-        Rule::bucket(kind, holds, per_second, SECOND, text),
-        [capacity, rate],
-        arguments,
-        options,
-    )
+    limiter(Rule::bucket(kind, holds, per_second, SECOND, text), [capacity, rate], None, options)
 }
 
 fn window(
@@ -54,8 +49,7 @@ fn window(
     let rule = Rule::new(kind, amount, (span * 1e6).round() as Micros, format!("{amount}/{span}s"));
     let weighted = || ("weighted", PyBool::new(size.py(), true).to_owned().into_any());
     let keyword = (kind == Kind::WeightedCounter).then(weighted);
-    let arguments = Arguments { positional: &[size, max_requests], keyword };
-    limiter(rule, [("window_size", size), ("max_requests", max_requests)], arguments, options)
+    limiter(rule, [("window_size", size), ("max_requests", max_requests)], keyword, options)
 }
 
 /// The one that was given, of two spellings of an argument.

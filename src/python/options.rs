@@ -84,7 +84,7 @@ impl<'py> Options<'py> {
         Ok(options)
     }
 
-    /// Whether it names no store outside this process, where only a name tells limiters apart.
+    /// Whether the store is `memory://`, or was left out.
     pub fn is_in_memory(&self) -> PyResult<bool> {
         Ok(matches!(self.location()?, Some(Location::Memory)))
     }

@@ -16,6 +16,7 @@ _SMALL_BYTES = 48_000_000
 
 _has_limiters = _started_alone = False
 _group: str | None = None
+_file_bytes = 0
 _told_to_children: list[object] = []
 
 
@@ -27,16 +28,10 @@ def install() -> None:
 
 def share() -> None:
     """Moves the usage of every limiter that is alive to the program's shared store."""
-    global _group
-    from sluicegate._host import groups
-
+    global _group, _file_bytes
     if (group := _group) is None:
-        known = what_its_processes_know()
-        if _started_alone:
-            # Its digests are its own already, so it cannot join what it left before an `exec`.
-            known = [(_native.exec_id(), os.getpid())]
-        group = groups.join(groups.PROGRAM, master_among(lineage()), known, [])
-    _native.share_limiters(group, _default_bytes())
+        group, _file_bytes = _join(), _default_bytes()
+    _native.share_limiters(group, _file_bytes)
     _group = group
 
 
@@ -78,6 +73,15 @@ def what_its_processes_know() -> list[object]:
     elif process.is_spawned() and master != os.getpid():
         known += process.authkeys()
     return _on_this_site(known)
+
+
+def _join() -> str:
+    from sluicegate._host import groups
+
+    # A process that started alone has digests of its own already, so it cannot join the group that
+    # it left before an `exec`.
+    known = [(_native.exec_id(), os.getpid())] if _started_alone else what_its_processes_know()
+    return groups.join(groups.PROGRAM, master_among(lineage()), [*known], [])
 
 
 def _on_this_site(known: list[object]) -> list[object]:

@@ -75,7 +75,7 @@ class RedisClient:
             raise StoreError(str(error).split(", with args")[0]) from None
         except (errors.ConnectionError, errors.TimeoutError) as error:
             raise (StoreError if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
-        return _Socket(connection, self._errors)
+        return _Socket(connection, errors)
 
 
 class _Socket:

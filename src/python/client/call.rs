@@ -1,7 +1,6 @@
 //! When a call may go out, and whether it goes again. A method makes at most one call to the store,
 //! and changes nothing before it, so that each can be an errand.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -174,9 +173,7 @@ impl Call {
 /// 1, 2, 4 s and so on, and up to a quarter more.
 fn backoff(tries: u64) -> Micros {
     let least = SECOND << (tries - 1).min(8);
-    // Forked workers inherit the same seeds.
-    let random = RandomState::new().hash_one(std::process::id());
-    (least + (random % (least as u64 / 4)) as Micros).min(MAX_BACKOFF)
+    (least + (Digest::random().1 % (least as u64 / 4)) as Micros).min(MAX_BACKOFF)
 }
 
 #[pymethods]
