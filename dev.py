@@ -58,7 +58,7 @@ def test(*arguments: str) -> None:
     old = VENV / OLD_FASTAPI
     if not old.exists():
         module("pip", "install", "-q", "--no-warn-conflicts", "--target", old, OLD_FASTAPI)
-    on_fastapi = ["tests/web", "tests/compat/test_compat_slowapi.py"]
+    on_fastapi = ["tests/gate", "tests/compat/test_compat_slowapi.py"]
     module("pytest", "-q", *on_fastapi, "-Wignore::DeprecationWarning", PYTHONPATH=str(old))
     return module("pytest", "-q")
 

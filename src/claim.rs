@@ -119,7 +119,7 @@ impl Claim {
                 }
                 (_, Some((actual, _))) => (Op::Owe, actual - self.tokens),
             };
-            Order { op, tokens, stood_in: taken.stood_in }
+            Order { op, tokens, degraded: taken.degraded }
         })
     }
 

@@ -16,15 +16,66 @@ pub struct Outcome {
     pub delay: Micros,
     pub receipt: Receipt,
     /// The store had failed, and `on_error` decided in its place.
-    pub stood_in: bool,
+    pub degraded: bool,
 }
 
 /// Enough to tell later how much of a charge still counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Receipt {
     pub at: Micros,
-    /// Whatever else the algorithm needs to remember.
-    pub mark: [u64; 3],
+    pub usage: Usage,
+}
+
+/// A key's state just after a call, in its algorithm's own terms.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Usage {
+    /// The store had failed.
+    #[default]
+    Unknown,
+    Log {
+        /// Zero if the log is empty.
+        oldest_expires_in: Micros,
+    },
+    Window {
+        used: u64,
+    },
+    Weighted {
+        current: u64,
+        previous: u64,
+        /// Until the current window ends.
+        left: Micros,
+    },
+    Bucket {
+        used: u64,
+        /// The parts of a token that have drained.
+        credit: u64,
+        /// All that has been refunded so far. It wraps around.
+        refunded: u64,
+    },
+    Slots {
+        holder: u64,
+        held: u64,
+    },
+}
+
+impl Usage {
+    /// The tokens in a window or a bucket, even past its limit, or the slots that a holder has.
+    pub fn count(self) -> u64 {
+        match self {
+            Usage::Window { used } | Usage::Bucket { used, .. } => used,
+            Usage::Weighted { current, .. } => current,
+            Usage::Slots { held, .. } => held,
+            Usage::Unknown | Usage::Log { .. } => 0,
+        }
+    }
+
+    /// In whose name the slots were taken.
+    pub fn holder(self) -> u64 {
+        match self {
+            Usage::Slots { holder, .. } => holder,
+            _ => 0,
+        }
+    }
 }
 
 impl Outcome {

@@ -24,9 +24,9 @@ pub enum Kind {
     /// Hours, days or weeks of the UTC calendar.
     Calendar = 7,
     CalendarMonths = 8,
-    /// A window that opens at its first hit, and counts refused hits too. For the drop-in modules.
+    /// A window that opens at its first hit, and counts refused hits too.
     HitCounter = 9,
-    /// The weighted counter, rounded down and not up. For the drop-in modules.
+    /// The weighted counter, rounded down and not up.
     FlooredCounter = 10,
     Concurrent = 11,
 }

@@ -37,8 +37,8 @@ jobs:
           CIBW_ENVIRONMENT_MACOS: MACOSX_DEPLOYMENT_TARGET=11.0
           CIBW_TEST_REQUIRES: pytest pytest-timeout redis
           CIBW_TEST_COMMAND: >-
-            pytest -q -k "not redis and not valkey and not cluster" {project}/tests/test_rates.py {project}/tests/test_limiter.py
-            {project}/tests/test_conformance.py {project}/tests/test_local_stores.py
+            pytest -q -k "not redis and not valkey and not cluster" {project}/tests/limiter/test_rates.py {project}/tests/limiter/test_limiter.py
+            {project}/tests/stores/test_conformance.py {project}/tests/stores/test_local_stores.py
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.build }}

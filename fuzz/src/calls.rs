@@ -74,7 +74,7 @@ impl Caller {
             on_error: OnError::Local,
             prefetch: 1,
             frees_slots: true,
-            meters: None,
+            metrics: None,
         }
     }
 
@@ -105,7 +105,7 @@ impl Caller {
             Verb::Reset => apply(Action::Reset),
             Verb::Override(nth) => apply(Action::Override(nth.map_or("", rate))),
             Verb::Owe => {
-                let debt = Order { op: Op::Owe, tokens, stood_in: false };
+                let debt = Order { op: Op::Owe, tokens, degraded: false };
                 apply(Action::Each(&vec![debt; rules.len()]))
             }
             Verb::TakeAndRefund => {

@@ -8,7 +8,7 @@ use libfuzzer_sys::fuzz_target;
 use siphasher::sip::SipHasher13;
 use sluicegate::clock::Micros;
 use sluicegate::store::database::Databases;
-use sluicegate::store::database::driver::{Bell, Connection, Driver, Row, version_of};
+use sluicegate::store::database::driver::{Parker, Connection, Driver, Row, version_of};
 use sluicegate::store::remote::{Failure, Remote, Task};
 use sluicegate::store::{Backend, MIN_BYTES, Memory};
 use sluicegate_fuzz::calls::{Call, Caller, key};
@@ -61,7 +61,7 @@ impl Driver for OneRow {
         Ok(Box::new(self.clone()))
     }
 
-    fn bell(&self) -> Result<Box<dyn Bell>, Failure> {
+    fn parker(&self) -> Result<Box<dyn Parker>, Failure> {
         panic!("a lone caller was made to wait")
     }
 

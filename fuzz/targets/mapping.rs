@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
-use sluicegate::store::shared::board::Board;
+use sluicegate::store::shared::registry::Registry;
 use sluicegate::store::{Backend, MIN_BYTES, shared};
 use sluicegate_fuzz::calls::{Call, Caller, key};
 use sluicegate_fuzz::{Word, in_linear_time};
 
-/// In words. The smallest store has a page of header, a page of locks, one shard, and its board.
+/// In words. The smallest store has a page of header, a page of locks, one shard, and its registry.
 const PAGE: u64 = 512;
 const BOARD: u64 = MIN_BYTES / 8;
 const LANDMARKS: [u64; 7] = [0, PAGE, 2 * PAGE, 2 * PAGE + 256, 3 * PAGE, BOARD, BOARD + PAGE];
@@ -87,9 +87,9 @@ fn use_store(name: &str, caller: &Caller, uses: &[Use], new_key: u16) {
                 keys.for_each(|nth| _ = caller.call(backend, key(nth), call));
             }
             Use::Count(name) => {
-                let board = Arc::new(Board::of(&store).unwrap());
-                board.counter(&name.to_string()).fetch_add(1, Relaxed);
-                board.read("");
+                let registry = Arc::new(Registry::of(&store).unwrap());
+                registry.counter(&name.to_string()).fetch_add(1, Relaxed);
+                registry.read("");
             }
         });
     }

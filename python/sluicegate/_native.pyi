@@ -10,7 +10,6 @@ from sluicegate._aio import AsyncLimiter
 
 __all__ = [
     "Adaptive",
-    "Board",
     "Budget",
     "Decision",
     "Errand",
@@ -24,6 +23,7 @@ __all__ = [
     "Rate",
     "RateLimitExceeded",
     "RedisTokenBucket",
+    "Registry",
     "Reservation",
     "SlidingWindowCounter",
     "SlidingWindowLog",
@@ -297,7 +297,7 @@ class HttpOptions:
     def field_names(self) -> list[str]: ...
 
 @final
-class Board:
+class Registry:
     def __new__(cls, store: Store | None = None) -> Self: ...
     def read(self, prefix: str) -> list[tuple[str, int]]: ...
     def post(self, text: str) -> None: ...
@@ -306,10 +306,10 @@ class Board:
 class Monitor:
     LATENCY_BOUNDS: ClassVar[list[int]]
     def __new__(
-        cls, store: Store, board: Board, prefix: str, adaptive: Adaptive | None = None
+        cls, store: Store, registry: Registry, prefix: str, adaptive: Adaptive | None = None
     ) -> Self: ...
     def read(self) -> list[tuple[str, int]]: ...
-    def census(self) -> tuple[int, int, int] | None: ...
+    def stats(self) -> tuple[int, int, int] | None: ...
 
 @final
 class Budget:

@@ -5,7 +5,7 @@
 
 use super::{Meter, SANE, count, instant, wide};
 use crate::clock::Micros;
-use crate::decision::Receipt;
+use crate::decision::{Receipt, Usage};
 use crate::rule::{Refill, Rule};
 
 pub struct Bucket<'a> {
@@ -75,14 +75,14 @@ impl<'a> Meter<'a> for Bucket<'a> {
         self.used += tokens;
     }
 
-    fn mark(&self) -> [u64; 3] {
-        [self.used, self.credit, self.refunded]
+    fn usage(&self) -> Usage {
+        Usage::Bucket { used: self.used, credit: self.credit, refunded: self.refunded }
     }
 
     /// A charge still counts up to the lowest level that the bucket has had since. That level is
     /// at least the one on the receipt, less all that has drained or been refunded meanwhile.
     fn refund(&mut self, tokens: u64, receipt: Receipt) {
-        let [used, credit, refunded] = receipt.mark;
+        let Usage::Bucket { used, credit, refunded } = receipt.usage else { return };
         let not_refunded = used.saturating_sub(self.refunded.wrapping_sub(refunded));
         let level = self.parts(not_refunded).saturating_sub(wide(credit)).max(self.parts(tokens));
         self.drain(level.saturating_sub(self.drained_since(receipt.at)).min(self.parts(tokens)));

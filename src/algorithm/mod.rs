@@ -13,7 +13,7 @@ mod weighted;
 mod window;
 
 use crate::clock::{Micros, NEVER};
-use crate::decision::{Outcome, Receipt};
+use crate::decision::{Outcome, Receipt, Usage};
 use crate::rule::{Kind, MAX_AMOUNT, Rule};
 
 pub use log::{coarse, portable, shortcut};
@@ -63,11 +63,7 @@ trait Meter<'a>: Sized {
     fn refund(&mut self, tokens: u64, receipt: Receipt);
     /// Returns whether the state needs a repack.
     fn save(self) -> bool;
-
-    /// What a receipt needs besides the time, or else the figures that the drop-in modules report.
-    fn mark(&self) -> [u64; 3] {
-        [0; 3]
-    }
+    fn usage(&self) -> Usage;
 
     #[inline(always)]
     fn time_to_empty(&self) -> Micros {
@@ -166,7 +162,7 @@ fn step_with<'a, M: Meter<'a>>(
     outcome.remaining = rule.limit.saturating_sub(meter.used());
     if details {
         outcome.reset_after = meter.time_to_empty();
-        outcome.receipt = Receipt { at: now, mark: meter.mark() };
+        outcome.receipt = Receipt { at: now, usage: meter.usage() };
     }
     let keep_for = changed.then(|| meter.keep_for());
     Some(Step { outcome, keep_for, needs_repack: changed && meter.save() })

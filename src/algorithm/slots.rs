@@ -1,11 +1,10 @@
 //! Concurrency. The state is the time, then `[holder, slots, lease end]` for each process.
 //!
 //! A holder renews its lease while it has slots, so those of a process that dies come back.
-//! A receipt's mark is the holder, and how many slots it has.
 
 use super::{Op, Step, count, instant};
 use crate::clock::{Micros, NEVER, SECOND};
-use crate::decision::{Outcome, Receipt};
+use crate::decision::{Outcome, Receipt, Usage};
 use crate::rule::Rule;
 
 pub const LEASE: Micros = 10 * SECOND;
@@ -28,9 +27,8 @@ pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> 
     let fits = room.is_some_and(|room| total(entries) <= room);
 
     let holder = match op {
-        Op::Hold(holder) | Op::Renew(holder) | Op::Refund(Receipt { mark: [holder, ..], .. }) => {
-            holder
-        }
+        Op::Hold(holder) | Op::Renew(holder) => holder,
+        Op::Refund(receipt) => receipt.usage.holder(),
         _ => 0,
     };
     let own = entries.iter().position(|&[id, held, _]| id == holder && held > 0);
@@ -64,7 +62,10 @@ pub fn step(rule: &Rule, state: &mut [u64], now: Micros, op: Op, slots: u64) -> 
         remaining: rule.limit.saturating_sub(used),
         retry_after: if fits { 0 } else { room.map_or(NEVER, |_| HINT) },
         reset_after: if used > 0 { HINT } else { 0 },
-        receipt: Receipt { at: now, mark: [holder, own.map_or(0, |own| own[1]), 0] },
+        receipt: Receipt {
+            at: now,
+            usage: Usage::Slots { holder, held: own.map_or(0, |own| own[1]) },
+        },
         ..Outcome::default()
     };
     let keep_for = changed.then_some(if used > 0 { LEASE } else { 0 });

@@ -220,20 +220,25 @@ fn a_hit_counter_opens_at_its_first_hit_and_counts_refusals() {
         let tokens = random.u64(1..4);
         hits += tokens;
         let outcome = subject.apply(now, Op::Take, tokens);
-        assert_eq!((outcome.fits, outcome.receipt.mark[0]), (hits <= 7, hits));
+        assert_eq!((outcome.fits, outcome.receipt.usage.count()), (hits <= 7, hits));
         assert_eq!((outcome.remaining, outcome.reset_after), (7 - hits.min(7), end - now));
     }
-    assert_eq!(subject.apply(now, Op::Take, u64::MAX).receipt.mark[0], MAX_AMOUNT + 1);
+    assert_eq!(subject.apply(now, Op::Take, u64::MAX).receipt.usage.count(), MAX_AMOUNT + 1);
     assert_eq!(subject.apply(now - DAY, Op::Peek, 1).retry_after, span);
 }
 
 #[test]
 fn marks_give_the_oldest_entry_and_both_counters() {
-    for (kind, mark) in [(Kind::SlidingLog, [500, 0, 0]), (Kind::FlooredCounter, [3, 2, 800])] {
+    let log = |oldest_expires_in| Usage::Log { oldest_expires_in };
+    let weighted = |current, previous, left| Usage::Weighted { current, previous, left };
+    for (kind, empty, used) in [
+        (Kind::SlidingLog, log(0), log(500)),
+        (Kind::FlooredCounter, weighted(0, 0, 1000), weighted(3, 2, 800)),
+    ] {
         let mut subject = Subject::new("9/ms", kind);
-        assert_eq!(subject.peek(0, 0).receipt.mark[..2], [0, 0]);
+        assert_eq!(subject.peek(0, 0).receipt.usage, empty);
         subject.apply(700, Op::Take, 2);
-        assert_eq!(subject.apply(1200, Op::Take, 3).receipt.mark, mark);
+        assert_eq!(subject.apply(1200, Op::Take, 3).receipt.usage, used);
     }
 }
 
@@ -258,7 +263,8 @@ fn no_stored_content_panics() {
             let mut word = || random.u64(..) >> random.choice([0, 0, 4, 30, 61, 63]).unwrap();
             let mut state: Vec<u64> = (0..word() % 16).map(|_| word()).collect();
             let now = (word() >> 12) as Micros;
-            let receipt = Receipt { at: now - 1, mark: [3, 0, 0] };
+            let receipt =
+                Receipt { at: now - 1, usage: Usage::Bucket { used: 3, credit: 0, refunded: 0 } };
             for op in [Op::Peek, Op::Take, Op::Refund(receipt)] {
                 read += step(&subject.rule, &mut state, now, op, 1, true).iter().count();
             }
@@ -306,9 +312,9 @@ fn slots_last_while_their_holder_renews_them() {
 fn a_renewal_tells_of_lost_slots_and_takes_them_back_even_over_the_limit() {
     let mut subject = Subject::new("3 concurrent", Kind::SlidingLog);
     subject.apply(0, Op::Hold(1), 2);
-    assert_eq!(subject.apply(1, Op::Renew(1), 0).receipt.mark[1], 2);
+    assert_eq!(subject.apply(1, Op::Renew(1), 0).receipt.usage.count(), 2);
     let other = subject.apply(2 * LEASE, Op::Hold(2), 3);
-    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 0).receipt.mark[1], 0);
-    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 2).receipt.mark[1], 2);
+    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 0).receipt.usage.count(), 0);
+    assert_eq!(subject.apply(2 * LEASE, Op::Renew(1), 2).receipt.usage.count(), 2);
     assert_eq!(subject.apply(2 * LEASE, Op::Refund(other.receipt), 3).remaining, 1);
 }

@@ -4,7 +4,7 @@
 
 use super::{Meter, count, instant, wide, window};
 use crate::clock::Micros;
-use crate::decision::Receipt;
+use crate::decision::{Receipt, Usage};
 use crate::rule::{Kind, Rule};
 
 pub struct Weighted<'a> {
@@ -71,8 +71,8 @@ impl<'a> Meter<'a> for Weighted<'a> {
         self.current += tokens;
     }
 
-    fn mark(&self) -> [u64; 3] {
-        [self.current, self.previous, self.left as u64]
+    fn usage(&self) -> Usage {
+        Usage::Weighted { current: self.current, previous: self.previous, left: self.left }
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {

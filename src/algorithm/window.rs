@@ -4,7 +4,7 @@ use time::{Date, Month};
 
 use super::{Meter, count, instant};
 use crate::clock::Micros;
-use crate::decision::Receipt;
+use crate::decision::{Receipt, Usage};
 use crate::rule::{DAY, Kind, MAX_AMOUNT, MONTH, Rule, WEEK};
 
 const EPOCH_JULIAN_DAY: i64 = 2_440_588;
@@ -83,8 +83,8 @@ impl<'a> Meter<'a> for Window<'a> {
         self.used = self.used.saturating_add(tokens).min(MAX_AMOUNT + 1);
     }
 
-    fn mark(&self) -> [u64; 3] {
-        [self.used, 0, 0]
+    fn usage(&self) -> Usage {
+        Usage::Window { used: self.used }
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Layer, decisive, whole_seconds};
+use super::{Verdict, decisive, whole_seconds};
 use crate::algorithm::window_bounds;
 use crate::clock::Micros;
 use crate::rule::{Kind, Rule};
@@ -86,9 +86,9 @@ impl Styles {
         matches!(self.draft, Some(Draft::Eleven | Draft::Twelve))
     }
 
-    /// Calls `emit` with each field for a request that met `layers` at the date `now`.
-    pub fn render(self, layers: &[Layer], now: Micros, mut emit: impl FnMut(Field, &str)) {
-        let Some(top) = decisive(layers) else { return };
+    /// Calls `emit` with each field for a request that met `verdicts` at the date `now`.
+    pub fn render(self, verdicts: &[Verdict], now: Micros, mut emit: impl FnMut(Field, &str)) {
+        let Some(top) = decisive(verdicts) else { return };
         let mut number = |field, value: u64| emit(field, itoa::Buffer::new().format(value));
         if let Some(seconds) = top.retry_after() {
             number(Field::RetryAfter, seconds);
@@ -104,21 +104,21 @@ impl Styles {
                 number(Field::Limit, top.rule.limit.min(MAX_INTEGER));
                 number(Field::Remaining, top.outcome.remaining.min(MAX_INTEGER));
                 number(Field::Reset, whole_seconds(top.reset_after()));
-                emit(Field::Policy, &unnamed_policies(layers, top, now));
+                emit(Field::Policy, &unnamed_policies(verdicts, top, now));
             }
             Some(draft) => {
                 let (left, span) = if draft == Draft::Eleven { ("r", "t") } else { ("a", "w") };
                 let (mut policies, mut usage) = (String::new(), String::new());
-                for (layer, name) in layers.iter().zip(policy_names(layers)) {
-                    push_item(&mut policies, &name, ("q", layer.rule.limit));
-                    push_item(&mut usage, &name, (left, layer.outcome.remaining));
-                    if layer.rule.kind == Kind::Concurrent {
+                for (verdict, name) in verdicts.iter().zip(policy_names(verdicts)) {
+                    push_item(&mut policies, &name, ("q", verdict.rule.limit));
+                    push_item(&mut usage, &name, (left, verdict.outcome.remaining));
+                    if verdict.rule.kind == Kind::Concurrent {
                         policies.push_str(";qu=\"concurrent-requests\"");
                         continue;
                     }
-                    push_parameter(&mut policies, ("w", window(layer.rule, now)));
+                    push_parameter(&mut policies, ("w", window(verdict.rule, now)));
                     // No span may end after `Retry-After`.
-                    let seconds = whole_seconds(layer.reset_after())
+                    let seconds = whole_seconds(verdict.reset_after())
                         .min(top.retry_after().unwrap_or(u64::MAX));
                     push_parameter(&mut usage, (span, seconds.max(1)));
                 }
@@ -145,15 +145,17 @@ fn window(rule: &Rule, now: Micros) -> u64 {
 }
 
 /// Draft 6 tells policies apart by their quota, so each quota is listed once.
-fn unnamed_policies(layers: &[Layer], top: Layer, now: Micros) -> String {
+fn unnamed_policies(verdicts: &[Verdict], top: Verdict, now: Micros) -> String {
     let mut policies = String::with_capacity(32);
     let listed = || {
-        layers.iter().filter(|layer| layer.rule.kind != Kind::Concurrent || layer.rule == top.rule)
+        verdicts
+            .iter()
+            .filter(|verdict| verdict.rule.kind != Kind::Concurrent || verdict.rule == top.rule)
     };
-    for (nth, layer) in listed().enumerate() {
-        let limit = layer.rule.limit;
+    for (nth, verdict) in listed().enumerate() {
+        let limit = verdict.rule.limit;
         if listed().take(nth).all(|earlier| earlier.rule.limit != limit) {
-            let rule = if limit == top.rule.limit { top.rule } else { layer.rule };
+            let rule = if limit == top.rule.limit { top.rule } else { verdict.rule };
             policies.push_str(if nth == 0 { "" } else { ", " });
             policies.push_str(itoa::Buffer::new().format(limit.min(MAX_INTEGER)));
             policies.push_str(";w=");
@@ -163,14 +165,14 @@ fn unnamed_policies(layers: &[Layer], top: Layer, now: Micros) -> String {
     policies
 }
 
-/// A name for each layer, in printable ASCII, and differing by more than letter case.
-pub fn policy_names(layers: &[Layer]) -> Vec<String> {
-    let mut names: Vec<String> = Vec::with_capacity(layers.len());
-    for layer in layers {
-        let parts = match layer.name {
-            Some(name) if layer.has_siblings => [name, ":", &layer.rule.text],
+/// A name for each verdict, in printable ASCII, and differing by more than letter case.
+pub fn policy_names(verdicts: &[Verdict]) -> Vec<String> {
+    let mut names: Vec<String> = Vec::with_capacity(verdicts.len());
+    for verdict in verdicts {
+        let parts = match verdict.name {
+            Some(name) if verdict.has_siblings => [name, ":", &verdict.rule.text],
             Some(name) => [name, "", ""],
-            None => [&layer.rule.text, "", ""],
+            None => [&verdict.rule.text, "", ""],
         };
         let mut name = String::new();
         for byte in parts.iter().flat_map(|part| part.bytes()) {

@@ -11,7 +11,7 @@ use crate::rule::{Kind, Rule};
 
 /// What one rule of one limit said about a request.
 #[derive(Clone, Copy)]
-pub struct Layer<'a> {
+pub struct Verdict<'a> {
     /// The limit's name, if it was given one.
     pub name: Option<&'a str>,
     /// Whether the limit has other rules too.
@@ -20,8 +20,9 @@ pub struct Layer<'a> {
     pub outcome: &'a Outcome,
 }
 
-impl Layer<'_> {
-    /// As [`Outcome::slack`], but free slots say nothing about when to call next, so they come last.
+impl Verdict<'_> {
+    /// As [`Outcome::slack`], but free slots say nothing about when to call next, so they come
+    /// last.
     pub fn slack(&self) -> impl Ord + use<> {
         (self.outcome.fits && self.rule.kind == Kind::Concurrent, self.outcome.slack())
     }
@@ -38,9 +39,9 @@ impl Layer<'_> {
     }
 }
 
-/// The layer that speaks for them all.
-pub fn decisive<'a>(layers: &[Layer<'a>]) -> Option<Layer<'a>> {
-    layers.iter().min_by_key(|layer| layer.slack()).copied()
+/// The verdict that speaks for them all.
+pub fn decisive<'a>(verdicts: &[Verdict<'a>]) -> Option<Verdict<'a>> {
+    verdicts.iter().min_by_key(|verdict| verdict.slack()).copied()
 }
 
 /// Rounds up, so that a client that waits this long has waited long enough.

@@ -1,12 +1,12 @@
 //! The RFC 9457 body of a refusal.
 
 use super::fields::{Styles, policy_names};
-use super::{Layer, whole_seconds};
+use super::{Verdict, whole_seconds};
 
 const TYPE: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 
-/// One sentence for a person, about the layer that refused.
-pub fn detail(top: Layer) -> String {
+/// One sentence for a person, about the verdict that refused.
+pub fn detail(top: Verdict) -> String {
     let rule = &top.rule.text;
     match top.retry_after() {
         Some(1) => format!("Rate limit exceeded: {rule}. Try again in 1 second."),
@@ -15,14 +15,15 @@ pub fn detail(top: Layer) -> String {
     }
 }
 
-pub fn body(styles: Styles, layers: &[Layer], top: Layer) -> String {
+pub fn body(styles: Styles, verdicts: &[Verdict], top: Verdict) -> String {
     let names = match styles.names_rules() {
-        true => policy_names(layers),
-        false => {
-            layers.iter().map(|layer| layer.name.unwrap_or(&layer.rule.text).to_owned()).collect()
-        }
+        true => policy_names(verdicts),
+        false => verdicts
+            .iter()
+            .map(|verdict| verdict.name.unwrap_or(&verdict.rule.text).to_owned())
+            .collect(),
     };
-    let refused = layers.iter().zip(names).filter(|(layer, _)| !layer.outcome.fits);
+    let refused = verdicts.iter().zip(names).filter(|(verdict, _)| !verdict.outcome.fits);
     let mut violated: Vec<String> = refused.map(|(_, name)| name).collect();
     violated.dedup();
     serde_json::json!({

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Meters;
+use super::Metrics;
 use crate::clock::{Micros, SECOND};
-use crate::store::shared::board::Counter;
+use crate::store::shared::registry::Counter;
 
 /// A scale of one.
 pub const WHOLE: u64 = 1_000_000;
@@ -25,7 +25,7 @@ pub struct Goals {
     pub floor: f64,
 }
 
-/// Its state is on the board, so that an app's workers go by the same scale.
+/// Its state is in the registry, so that an app's workers go by the same scale.
 pub struct Controller {
     goals: Goals,
     /// `WHOLE` less the scale.
@@ -38,8 +38,8 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(meters: &Meters, goals: Goals) -> Controller {
-        let counter = |name: &str| meters.counter(&format!("adaptive {name}"));
+    pub fn new(metrics: &Metrics, goals: Goals) -> Controller {
+        let counter = |name: &str| metrics.counter(&format!("adaptive {name}"));
         Controller {
             goals,
             cut: counter("cut"),
@@ -63,7 +63,7 @@ impl Controller {
 
     /// The scale for a request that comes at `now`, in parts of `WHOLE`.
     pub fn scale(&self, now: Micros) -> u64 {
-        // An odd number is never taken for the zero of a fresh board.
+        // An odd number is never taken for the zero of a fresh registry.
         let (began, mark) = (self.began.load(Relaxed), now as u64 | 1);
         let age = if began == 0 { -1 } else { (mark as Micros).wrapping_sub(began as Micros) };
         let is_over = age >= ENOUGH.1 || (age >= ROUND && self.round[1].load(Relaxed) >= ENOUGH.0);

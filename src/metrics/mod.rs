@@ -1,4 +1,4 @@
-//! What a gate counts, on a board that its app's workers share.
+//! What a gate counts, in a registry that its app's workers share.
 
 pub mod adaptive;
 
@@ -6,37 +6,37 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::clock::{self, Micros, SECOND};
-use crate::store::shared::board::{Board, Counter};
+use crate::store::shared::registry::{Counter, Registry};
 
 /// The upper bounds of the store's latency histogram, before its last, endless one.
 pub const LATENCY_BOUNDS: [Micros; 11] =
     [100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 500_000];
 const QUIET_FOR: Micros = 10 * SECOND;
 
-/// One gate's part of a board, with the counters of its store.
-pub struct Meters {
-    board: Arc<Board>,
+/// One gate's part of a registry, with the counters of its store.
+pub struct Metrics {
+    registry: Arc<Registry>,
     prefix: String,
     errors: Counter,
     latencies: Vec<Counter>,
     latency_sum: Counter,
 }
 
-impl Meters {
-    pub fn new(board: Arc<Board>, prefix: String) -> Meters {
-        let counter = |name: &str| board.counter(&format!("{prefix}{name}"));
+impl Metrics {
+    pub fn new(registry: Arc<Registry>, prefix: String) -> Metrics {
+        let counter = |name: &str| registry.counter(&format!("{prefix}{name}"));
         let latencies = (0..=LATENCY_BOUNDS.len()).map(|nth| counter(&format!("latency {nth}")));
         let latencies = latencies.collect();
         let (errors, latency_sum) = (counter("errors"), counter("latency sum"));
-        Meters { board, prefix, errors, latencies, latency_sum }
+        Metrics { registry, prefix, errors, latencies, latency_sum }
     }
 
     pub fn counter(&self, name: &str) -> Counter {
-        self.board.counter(&format!("{}{name}", self.prefix))
+        self.registry.counter(&format!("{}{name}", self.prefix))
     }
 
     pub fn read(&self) -> Vec<(String, u64)> {
-        self.board.read(&self.prefix)
+        self.registry.read(&self.prefix)
     }
 
     pub fn note_error(&self) {
@@ -50,7 +50,7 @@ impl Meters {
 }
 
 /// One limit's decisions.
-pub struct Tally {
+pub struct DecisionCounters {
     label: String,
     allowed: Counter,
     /// Or shadowed.
@@ -58,10 +58,10 @@ pub struct Tally {
     quiet_until: Counter,
 }
 
-impl Tally {
-    pub fn new(meters: &Meters, label: &str, is_shadow: bool) -> Tally {
-        let counter = |kind: &str| meters.counter(&format!("{kind} {label}"));
-        Tally {
+impl DecisionCounters {
+    pub fn new(metrics: &Metrics, label: &str, is_shadow: bool) -> DecisionCounters {
+        let counter = |kind: &str| metrics.counter(&format!("{kind} {label}"));
+        DecisionCounters {
             label: label.into(),
             allowed: counter("allowed"),
             refused: counter(if is_shadow { "shadowed" } else { "refused" }),

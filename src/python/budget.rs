@@ -16,7 +16,7 @@ use super::store::PyStore;
 use crate::claim::Claim;
 use crate::clock::Micros;
 use crate::key::Digest;
-use crate::metrics::Tally;
+use crate::metrics::DecisionCounters;
 use crate::metrics::adaptive::{Controller, WHOLE};
 use crate::store::Action;
 
@@ -44,7 +44,7 @@ pub struct Budget {
     max_wait: Option<Micros>,
     /// It counts, but refuses nothing and tells the client nothing.
     pub is_shadow: bool,
-    pub tally: Tally,
+    pub counters: DecisionCounters,
     pub controller: Option<Arc<Controller>>,
     was_settled: AtomicBool,
 }
@@ -63,7 +63,7 @@ impl Budget {
 
     /// Counts a refusal, and now and then logs it. The key is never said.
     pub fn note_refusal(&self, py: Python<'_>, claim: &Claim) -> PyResult<()> {
-        let Some((label, count)) = self.tally.refuse() else { return Ok(()) };
+        let Some((label, count)) = self.counters.refuse() else { return Ok(()) };
         let verb = if self.is_shadow { "would have refused" } else { "refused" };
         let decision = Decision::new(claim.rules(), &claim.outcomes);
         let rule = decision.rule();
@@ -109,7 +109,7 @@ impl Budget {
             count_if,
             max_wait: (max_wait > 0 && !shadow).then_some(max_wait),
             is_shadow: shadow,
-            tally: Tally::new(&monitor.meters, label, shadow),
+            counters: DecisionCounters::new(&monitor.metrics, label, shadow),
             controller: monitor.controller.clone().filter(|_| adapts),
             was_settled: false.into(),
         })

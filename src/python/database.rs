@@ -14,7 +14,7 @@ use super::clock::unix_nanos;
 use super::remote::{interrupt, repeat_in_python, yielding};
 use crate::clock::Micros;
 use crate::store::database::Databases;
-use crate::store::database::driver::{Bell, Connection, Driver, Row};
+use crate::store::database::driver::{Connection, Driver, Parker, Row};
 use crate::store::descriptor::CloseDetector;
 use crate::store::remote::{Failure, Task, generation};
 
@@ -85,7 +85,7 @@ impl Driver for PyDriver {
         })
     }
 
-    fn bell(&self) -> Result<Box<dyn Bell>, Failure> {
+    fn parker(&self) -> Result<Box<dyn Parker>, Failure> {
         ask(&self.database, |py| {
             let lock = py.import("threading")?.call_method0("Lock")?;
             lock.call_method0("acquire")?;
@@ -189,13 +189,13 @@ impl Connection for PyConnection {
 /// A `threading.Lock`, whose wait heeds Ctrl-C, and which gevent replaces with its own.
 struct HeldLock(Py<PyAny>);
 
-impl Bell for HeldLock {
-    fn wait(&self, most: Duration) -> Result<(), Failure> {
+impl Parker for HeldLock {
+    fn park(&self, most: Duration) -> Result<(), Failure> {
         let wait = |py: Python| self.0.call_method1(py, "acquire", (true, most.as_secs_f64()));
         yielding(|| Python::attach(wait)).map(drop).map_err(interrupt)
     }
 
-    fn ring(&self) {
+    fn unpark(&self) {
         _ = yielding(|| Python::attach(|py| self.0.call_method0(py, "release"))).map_err(interrupt);
     }
 }

@@ -1,8 +1,8 @@
 //! Calling a remote store from an event loop, with no second copy of any method.
 //!
 //! `Errand.attempt` calls an ordinary method. Where that would wait for the network, it leaves its
-//! request on the errand and unwinds. Python has a thread run the errands that have gathered, in one
-//! round trip, and attempts the method again, which then finds its answer waiting.
+//! request on the errand and unwinds. Python has a thread run the errands that have gathered, in
+//! one round trip, and attempts the method again, which then finds its answer waiting.
 
 use std::cell::Cell;
 use std::sync::Arc;

@@ -413,7 +413,8 @@ impl Limiter {
         if let Some(aio) = limiter.aio.get() {
             return Ok(aio);
         }
-        // Getting the GIL back can take a whole switch interval, for which the loop would stand still.
+        // Getting the GIL back can take a whole switch interval, for which the loop would stand
+        // still.
         let keeping_gil = Limiter { keep_gil: true, ..limiter.twin(py) };
         let arguments =
             (keeping_gil, this.get_type(), limiter.own_store.is_remote(), limiter.has_slots);

@@ -49,7 +49,7 @@ mod _native {
             shared_path_prefixes,
         },
         limiter::Limiter,
-        monitor::{Adaptive, Monitor, PyBoard},
+        monitor::{Adaptive, Monitor, PyRegistry},
         rate::Rate,
         request::{HttpOptions, KeySource},
         reservation::{RateLimitExceeded, Reservation},

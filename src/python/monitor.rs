@@ -8,8 +8,8 @@ use super::args::{number, seconds, wrong_value};
 use super::store::{PyStore, StoreError};
 use crate::clock::{self, Micros};
 use crate::metrics::adaptive::{Controller, Goals};
-use crate::metrics::{LATENCY_BOUNDS, Meters};
-use crate::store::shared::board::Board;
+use crate::metrics::{LATENCY_BOUNDS, Metrics};
+use crate::store::shared::registry::Registry;
 
 /// Scales a gate's rates between `floor` and the rates as written, so that nine in ten responses
 /// start within `latency`, and at most the share `errors` have a status of 500 or more.
@@ -44,18 +44,18 @@ impl Adaptive {
 }
 
 /// Counters that are shared by all on this machine who have opened `store`, if it has a file.
-#[pyclass(frozen, name = "Board", module = "sluicegate._native")]
-pub struct PyBoard(Arc<Board>);
+#[pyclass(frozen, name = "Registry", module = "sluicegate._native")]
+pub struct PyRegistry(Arc<Registry>);
 
 #[pymethods]
-impl PyBoard {
+impl PyRegistry {
     #[new]
     #[pyo3(signature = (store=None))]
     fn new(store: Option<&PyStore>) -> PyResult<Self> {
         let file = store.and_then(|store| store.store.backend.file());
-        let board = file.map_or_else(Board::private, Board::of);
+        let registry = file.map_or_else(Registry::private, Registry::of);
         let failed = |error| StoreError::new_err(format!("cannot share metrics: {error}"));
-        Ok(PyBoard(board.map_err(failed)?.into()))
+        Ok(PyRegistry(registry.map_err(failed)?.into()))
     }
 
     fn read(&self, prefix: &str) -> Vec<(String, u64)> {
@@ -72,7 +72,7 @@ impl PyBoard {
 #[pyclass(frozen, module = "sluicegate._native")]
 pub struct Monitor {
     pub store: Py<PyStore>,
-    pub meters: Arc<Meters>,
+    pub metrics: Arc<Metrics>,
     pub controller: Option<Arc<Controller>>,
 }
 
@@ -82,32 +82,32 @@ impl Monitor {
     const LATENCY_BOUNDS: [Micros; LATENCY_BOUNDS.len()] = LATENCY_BOUNDS;
 
     #[new]
-    #[pyo3(signature = (store, board, prefix, adaptive=None))]
+    #[pyo3(signature = (store, registry, prefix, adaptive=None))]
     fn new(
         py: Python<'_>,
         store: &PyStore,
-        board: &PyBoard,
+        registry: &PyRegistry,
         prefix: String,
         adaptive: Option<&Adaptive>,
     ) -> PyResult<Self> {
-        let meters = Arc::new(Meters::new(board.0.clone(), prefix));
-        let controller = adaptive.map(|goals| Controller::new(&meters, goals.0).into());
+        let metrics = Arc::new(Metrics::new(registry.0.clone(), prefix));
+        let controller = adaptive.map(|goals| Controller::new(&metrics, goals.0).into());
         let mut store = store.clone_ref(py);
-        store.store.meters = Some(meters.clone());
-        Ok(Monitor { store: Py::new(py, store)?, meters, controller })
+        store.store.metrics = Some(metrics.clone());
+        Ok(Monitor { store: Py::new(py, store)?, metrics, controller })
     }
 
     fn read(&self) -> Vec<(String, u64)> {
-        self.meters.read()
+        self.metrics.read()
     }
 
     /// On a local store: the records that it holds, the logs that it has coarsened, and the live
     /// records that it has dropped.
-    fn census(&self, py: Python<'_>) -> PyResult<Option<(u64, u64, u64)>> {
+    fn stats(&self, py: Python<'_>) -> PyResult<Option<(u64, u64, u64)>> {
         let store = self.store.get();
         store.read_clock(py)?;
-        let census = py.detach(|| store.store.census());
-        Ok(census.map(|(records, evicted)| (records, evicted.coarsened, evicted.dropped)))
+        let stats = py.detach(|| store.store.stats());
+        Ok(stats.map(|(records, evicted)| (records, evicted.coarsened, evicted.dropped)))
     }
 
     fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> Result<(), pyo3::PyTraverseError> {

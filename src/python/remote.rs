@@ -84,11 +84,11 @@ fn open<S: Server + 'static>(
     }
     let server = make()?;
     let name = Digest::PUBLIC.of(&Key::text(server.describe().as_bytes())).1;
-    let stand_in = match shared::open_stand_in(name, max_memory) {
+    let fallback = match shared::open_fallback(name, max_memory) {
         Ok(opened) => Backend::Shared(opened.shared),
         Err(_) => Backend::Memory(Memory::new(max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)).into()),
     };
-    let remote = Remote::new(Box::new(server), stand_in);
+    let remote = Remote::new(Box::new(server), fallback);
     run_io(py, &*remote.server, || remote.check())??;
     let mut open = OPEN.lock();
     open.retain(|_, remote| remote.strong_count() > 0);

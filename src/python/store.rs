@@ -50,7 +50,7 @@ impl PyStore {
             },
         };
         let Options { on_error, prefetch, .. } = *options;
-        let store = Store { backend, clock, on_error, prefetch, frees_slots: false, meters: None };
+        let store = Store { backend, clock, on_error, prefetch, frees_slots: false, metrics: None };
         let opened = PyStore { store, callable };
         opened.log_notices(py)?;
         Ok(opened)

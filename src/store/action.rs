@@ -37,13 +37,13 @@ pub enum Action<'a> {
 pub struct Order {
     pub op: Op,
     pub tokens: u64,
-    /// It concerns tokens that a stand-in granted, and so goes there.
-    pub stood_in: bool,
+    /// It concerns tokens that a fallback granted, and so goes there.
+    pub degraded: bool,
 }
 
 impl Order {
     pub fn refund(taken: &Outcome, tokens: u64) -> Order {
-        Order { op: Op::Refund(taken.receipt), tokens, stood_in: taken.stood_in }
+        Order { op: Op::Refund(taken.receipt), tokens, degraded: taken.degraded }
     }
 }
 
@@ -69,7 +69,7 @@ impl Action<'_> {
         matches!(self, Action::Take | Action::Hold(_))
     }
 
-    pub(super) fn is_for_the_stand_in(self) -> bool {
-        matches!(self, Action::Each([Order { stood_in: true, .. }, ..]))
+    pub(super) fn is_for_the_fallback(self) -> bool {
+        matches!(self, Action::Each([Order { degraded: true, .. }, ..]))
     }
 }

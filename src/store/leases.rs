@@ -16,7 +16,7 @@ use crate::rule::Rule;
 /// The process's generation, above the 48 bits that name it as a holder.
 static HOLDER: AtomicU64 = AtomicU64::new(0);
 /// For the stores that Rust reaches by itself, and for those that it reaches through Python.
-static HELD: LazyLock<[PerProcess<Held>; 2]> = LazyLock::new(Default::default);
+static HELD: LazyLock<[PerProcess<HeldSlots>; 2]> = LazyLock::new(Default::default);
 
 /// The name under which this process takes slots.
 pub fn holder() -> u64 {
@@ -36,7 +36,7 @@ pub fn change_holder() {
 }
 
 #[derive(Default)]
-struct Held {
+struct HeldSlots {
     slots: HashMap<u64, Slot>,
     is_renewing: bool,
 }
@@ -57,7 +57,7 @@ struct Slot {
 /// Has a slot's lease renewed. If it is dropped without `end`, the slot is freed a lease later.
 pub struct Renewal {
     id: u64,
-    held: &'static PerProcess<Held>,
+    held: &'static PerProcess<HeldSlots>,
     /// The process that took the slot, unless a fork copies the store too.
     taken_in: Option<u32>,
 }
@@ -98,8 +98,11 @@ impl Store {
         let is_copied = matches!(&self.backend, Backend::Memory(memory) if !memory.is_movable);
         let taken_in = (!is_copied).then(generation);
         let renewal = Renewal { id: NEXT_ID.fetch_add(1, Relaxed), held, taken_in };
-        let order =
-            Order { op: Op::Renew(taken.receipt.mark[0]), tokens: 0, stood_in: taken.stood_in };
+        let order = Order {
+            op: Op::Renew(taken.receipt.usage.holder()),
+            tokens: 0,
+            degraded: taken.degraded,
+        };
         let slot = Slot {
             store: self.clone(),
             rule: [rule.clone()],
@@ -135,7 +138,7 @@ impl Store {
 }
 
 /// Returns false if there was nothing to renew, which ends the thread.
-fn renew(held: &PerProcess<Held>) -> bool {
+fn renew(held: &PerProcess<HeldSlots>) -> bool {
     let (abandoned, leases) = held.with(|held| {
         held.is_renewing = !held.slots.is_empty();
         (held.take_abandoned(), held.by_lease())
@@ -150,7 +153,8 @@ fn renew(held: &PerProcess<Held>) -> bool {
     let mut lost = Vec::new();
     for ((renewal, ids), answer) in renewals.iter().zip(&ids).zip(answers) {
         let Some(answer) = answer else { continue };
-        let tokens = held.with(|held| held.in_use(ids)).saturating_sub(answer.receipt.mark[1]);
+        let tokens =
+            held.with(|held| held.in_use(ids)).saturating_sub(answer.receipt.usage.count());
         if tokens > 0 {
             lost.push(Slot { order: [Order { tokens, ..renewal.order[0] }], ..renewal.clone() });
         }
@@ -163,7 +167,7 @@ fn renew(held: &PerProcess<Held>) -> bool {
     !(abandoned.is_empty() && renewals.is_empty())
 }
 
-impl Held {
+impl HeldSlots {
     /// Removes the slots that are due to be freed, and gives them the order that frees them.
     fn take_abandoned(&mut self) -> Vec<Slot> {
         let now = clock::uptime();

@@ -21,16 +21,16 @@ static GENERATION: AtomicU32 = AtomicU32::new(1);
 struct Lock(AtomicBool);
 
 /// Unlocks when it is dropped.
-struct Held(&'static Lock);
+struct LockGuard(&'static Lock);
 
 impl Lock {
     #[inline(always)]
-    fn try_lock(&'static self) -> Option<Held> {
-        (!self.0.swap(true, Acquire)).then(|| Held(self))
+    fn try_lock(&'static self) -> Option<LockGuard> {
+        (!self.0.swap(true, Acquire)).then(|| LockGuard(self))
     }
 }
 
-impl Drop for Held {
+impl Drop for LockGuard {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.0.store(false, Release);
@@ -48,7 +48,7 @@ unsafe impl<T: Send> Sync for Striped<T> {}
 
 pub struct Guard<'a, T> {
     value: &'a mut T,
-    _lock: Held,
+    _lock: LockGuard,
 }
 
 impl<T> Striped<T> {
@@ -65,7 +65,7 @@ impl<T> Striped<T> {
     }
 
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        work(&mut persist(|| self.try_lock()))
+        work(&mut retry(|| self.try_lock()))
     }
 }
 
@@ -125,7 +125,7 @@ impl<T: Default> PerProcess<T> {
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         // Declared first, so that it is dropped after the lock is released.
         let _inherited;
-        let mut guard = persist(|| self.0.try_lock());
+        let mut guard = retry(|| self.0.try_lock());
         if guard.0 != generation() {
             _inherited = std::mem::replace(&mut *guard, (generation(), T::default()));
         }
@@ -134,11 +134,11 @@ impl<T: Default> PerProcess<T> {
 }
 
 /// Every lock at once.
-pub struct AllLocks(#[expect(dead_code, reason = "they are only held")] [Held; STRIPES]);
+pub struct AllLocks(#[expect(dead_code, reason = "they are only held")] [LockGuard; STRIPES]);
 
 impl AllLocks {
     pub fn take() -> AllLocks {
-        AllLocks(LOCKS.each_ref().map(|lock| persist(|| lock.try_lock())))
+        AllLocks(LOCKS.each_ref().map(|lock| retry(|| lock.try_lock())))
     }
 
     pub fn get<'a, T>(&'a mut self, values: &'a Stripes<T>, nth: usize) -> &'a mut T {
@@ -148,7 +148,7 @@ impl AllLocks {
 }
 
 /// Tries until it succeeds, waiting a little longer each time.
-pub fn persist<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+pub fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let mut tries = 0;
     loop {
         match (attempt(), tries) {
@@ -175,7 +175,7 @@ fn watch_forks() {
             std::mem::forget(AllLocks::take());
         }
         extern "C" fn in_parent() {
-            LOCKS.iter().for_each(|lock| drop(Held(lock)));
+            LOCKS.iter().for_each(|lock| drop(LockGuard(lock)));
         }
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);

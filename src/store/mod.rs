@@ -3,7 +3,7 @@
 mod action;
 pub mod database;
 pub mod descriptor;
-mod failover;
+mod fallback;
 pub mod lasting;
 pub mod leases;
 mod local;
@@ -24,10 +24,10 @@ use std::sync::Arc;
 
 use crate::clock::Clock;
 use crate::key::{Digest, Key};
-use crate::metrics::Meters;
+use crate::metrics::Metrics;
 use crate::rule::Rule;
 pub use action::{Action, Charge, Order};
-pub use failover::OnError;
+pub use fallback::OnError;
 use local::Shards;
 pub use local::{MIN_BYTES, Seed};
 pub use location::Location;
@@ -60,7 +60,7 @@ pub struct Store {
     pub prefetch: u64,
     /// Whether the caller will free any slots that an override adds to its takes.
     pub frees_slots: bool,
-    pub meters: Option<Arc<Meters>>,
+    pub metrics: Option<Arc<Metrics>>,
 }
 
 /// One call to one store, among others that go out together.
@@ -86,12 +86,12 @@ impl Backend {
         }
     }
 
-    /// The shared memory that it is, or that stands in for it.
+    /// The shared memory that it is, or that is its fallback.
     pub fn file(&self) -> Option<&Arc<Shared>> {
         match self {
             Backend::Memory(memory) => memory.moved_to(),
             Backend::Shared(shared) => Some(shared),
-            Backend::Remote(remote) => remote.stand_in.file(),
+            Backend::Remote(remote) => remote.fallback.file(),
         }
     }
 
@@ -165,7 +165,7 @@ impl Store {
         report: &mut R,
     ) -> Option<bool> {
         match self.backend.current() {
-            _ if action.is_for_the_stand_in() => None,
+            _ if action.is_for_the_fallback() => None,
             Current::Memory(memory) => {
                 self.try_apply_locally(memory, action, charges, report).ok()?.ok()
             }
@@ -192,7 +192,7 @@ impl Store {
         report: &mut impl Report,
     ) -> Result<bool, StoreError> {
         let outcomes = match self.backend.current() {
-            _ if action.is_for_the_stand_in() => self.stand_in(action, charges),
+            _ if action.is_for_the_fallback() => self.apply_to_fallback(action, charges),
             Current::Memory(memory) => {
                 let attempt = || self.try_apply_locally(memory, action, charges, report);
                 // It fails only by moving to a file.
@@ -252,10 +252,10 @@ impl Store {
     }
 
     /// On a local store, the records that it holds and all that it has evicted.
-    pub fn census(&self) -> Option<(u64, Evicted)> {
+    pub fn stats(&self) -> Option<(u64, Evicted)> {
         match self.backend.current() {
-            Current::Memory(memory) => Some(local::census(memory, &self.clock)),
-            Current::Shared(shared) => Some(local::census(shared, &self.clock)),
+            Current::Memory(memory) => Some(local::stats(memory, &self.clock)),
+            Current::Shared(shared) => Some(local::stats(shared, &self.clock)),
             Current::Remote(_) => None,
         }
     }

@@ -23,8 +23,8 @@ impl Store {
             let open = requests.iter().zip(&mut answers).filter(|(_, answer)| answer.is_none());
             for (&(store, action, charges), answer) in open {
                 match store.overridden_remotely(&remote.overrides, action, charges) {
-                    _ if action.is_for_the_stand_in() => {
-                        *answer = Some(store.stand_in(action, charges));
+                    _ if action.is_for_the_fallback() => {
+                        *answer = Some(store.apply_to_fallback(action, charges));
                     }
                     Ok(overridden) => sent.push((store, overridden, charges, answer)),
                     Err(error) => *answer = Some(Err(error)),
@@ -40,8 +40,8 @@ impl Store {
             let took = clock::uptime() - start;
             drop(calls);
             for ((store, call, charges, answer), result) in sent.into_iter().zip(results) {
-                if let (Some(meters), Ok(_)) = (&store.meters, &result) {
-                    meters.note_latency(took);
+                if let (Some(metrics), Ok(_)) = (&store.metrics, &result) {
+                    metrics.note_latency(took);
                 }
                 *answer = store.answer(remote, call, charges, result);
             }
@@ -64,7 +64,7 @@ impl Store {
                 self.fail_over(StoreError(why), call.action, &call.charges(charges))
             }
             Err(Failure::Misconfigured(why)) => {
-                self.meters.iter().for_each(|meters| meters.note_error());
+                self.metrics.iter().for_each(|metrics| metrics.note_error());
                 Err(StoreError(why))
             }
             Err(Failure::Overridden(texts)) => {

@@ -35,7 +35,7 @@ impl Wait {
                     _ if outcome.retry_after == NEVER => return Some(Verdict::Refused),
                     Kind::Concurrent => (0, self.really_left(claim) - 1),
                     // The level counts one that is on its way out, and is not waiting.
-                    Kind::LeakyBucket if outcome.receipt.mark[0] > rule.limit => {
+                    Kind::LeakyBucket if outcome.receipt.usage.count() > rule.limit => {
                         return Some(Verdict::Refused);
                     }
                     _ => (outcome.retry_after, self.left(claim)),
@@ -78,7 +78,7 @@ impl Wait {
     ) -> Result<Option<Verdict>, E> {
         let claim = &mut *claims[0];
         let refusal = claim.outcomes[0];
-        let order = Order { op: Op::Owe, tokens: claim.tokens, stood_in: refusal.stood_in };
+        let order = Order { op: Op::Owe, tokens: claim.tokens, degraded: refusal.degraded };
         let answer = ask(Action::Each(&[order]), &[claim.as_charged()])?;
         let Some(&(mut booked)) = answer.first() else {
             // The store has failed.
@@ -87,7 +87,7 @@ impl Wait {
         };
         let rule = &claim.rules()[0];
         let is_leaky = rule.kind == Kind::LeakyBucket;
-        let overflows = is_leaky && booked.receipt.mark[0] > rule.limit + claim.tokens;
+        let overflows = is_leaky && booked.receipt.usage.count() > rule.limit + claim.tokens;
         booked.delay = match is_leaky {
             true => (booked.reset_after - rule.refill.time_for(claim.tokens.into())).max(0),
             false => booked.retry_after,

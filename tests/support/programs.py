@@ -57,3 +57,11 @@ def groups_kept_by(pid):
 
 def files_of(names):
     return [path for path, name in groups.files() if name.startswith(tuple(names))]
+
+
+HOLD_SLOTS = """
+import sluicegate, sys
+held = [sluicegate.Limiter("3 concurrent", store=url, name="x").reserve() for url in sys.argv[1:]]
+print(flush=True)
+sys.stdin.read()
+"""

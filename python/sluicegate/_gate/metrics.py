@@ -51,8 +51,8 @@ def families(monitors: list[Monitor]) -> Iterator[Family]:
             ("_count", {}, counts[-1]),
         ],
     )
-    if monitors and (census := monitors[-1].census()):
-        keys, coarsened, dropped = census
+    if monitors and (stats := monitors[-1].stats()):
+        keys, coarsened, dropped = stats
         about = "Keys in a local store, once for each rule."
         yield Family("sluicegate_store_keys", "gauge", about, [("", {}, keys)])
         about = "Exact logs that a full local store has made coarser."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sluicegate._host import apps, testing, upgrade
 from sluicegate._host.apps import Notice, Parts
 from sluicegate._host.groups import fingerprint
-from sluicegate._native import Adaptive, Board, Monitor, Store
+from sluicegate._native import Adaptive, Monitor, Registry, Store
 
 if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
@@ -59,7 +59,7 @@ class _Place(NamedTuple):
 
 
 class Space:
-    """One app's part of a store, and of the board on which its workers count."""
+    """One app's part of a store, and of the registry in which its workers count."""
 
     def __init__(
         self, storage: Storage, app_name: str, nth_gate: int = 0, suffix: str = ""
@@ -124,7 +124,7 @@ class Space:
             if self._place_in_test is None or self._place_in_test.owner is not clock:
                 storage = self._storage
                 store = Store(clock=storage.clock or clock, max_memory=storage.max_memory)
-                monitor = Monitor(store, Board(), "", storage.adaptive)
+                monitor = Monitor(store, Registry(), "", storage.adaptive)
                 self._place_in_test = _Place(clock, store, (), monitor)
             return self._place_in_test
         group = self._group()
@@ -137,14 +137,16 @@ class Space:
     def _find_place(self, group: str | None) -> _Place:
         storage, store = self._storage, self._store
         if group is None:
-            return _Place(group, store, self._name, Monitor(store, Board(), "", storage.adaptive))
+            return _Place(
+                group, store, self._name, Monitor(store, Registry(), "", storage.adaptive)
+            )
         app = self._source.begin_using(self._app, self._token)
         if storage.ends_with_the_app:
             store = self._open(group)
         # Servers in different folders have only their store in common.
         is_beside = storage.url is not None and store.has_a_file
-        board = apps.board_beside(store) if is_beside else apps.board_of(group)
-        monitor = Monitor(store, board, f"{fingerprint(app)} ", storage.adaptive)
+        registry = apps.registry_beside(store) if is_beside else apps.registry_of(group)
+        monitor = Monitor(store, registry, f"{fingerprint(app)} ", storage.adaptive)
         return _Place(group, store, self._prefix(app), monitor)
 
     def _post(self, notice: Notice) -> None:
@@ -152,7 +154,7 @@ class Space:
             prefix = self._place.prefix if self._place else self._prefix(self._app)
             url = "" if notice.store else f"shared://{self._store_name(group)}"
             notice = notice._replace(identity=_within(prefix, notice.name), url=url)
-            apps.post(apps.board_of(group), notice)
+            apps.post(apps.registry_of(group), notice)
 
 
 def _within(prefix: Parts, limit: _Key) -> _Key:

@@ -17,13 +17,13 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sluicegate._host import groups, process, program, testing
-from sluicegate._native import Board, Store, StoreError
+from sluicegate._native import Registry, Store, StoreError
 
 if TYPE_CHECKING:
     from sluicegate._native import _Key, _OnError
 
 _NOTICE = "limit "
-"""What a `Notice` starts with on a board."""
+"""What a `Notice` starts with in a registry."""
 
 _BUILDERS_OF_MIDDLEWARE = ("fastapi", "starlette")
 """After `app.add_middleware(Gate)`, it is a method of the app that attaches the gate."""
@@ -108,20 +108,20 @@ def open_store(name: str, on_error: _OnError = "local", max_memory: int | None =
 
 
 @cache
-def board_of(group: str) -> Board:
-    return board_beside(open_store(group))
+def registry_of(group: str) -> Registry:
+    return registry_beside(open_store(group))
 
 
-def board_beside(store: Store) -> Board:
+def registry_beside(store: Store) -> Registry:
     try:
-        return Board(store)
+        return Registry(store)
     except StoreError as error:
         logging.getLogger("sluicegate").warning("each worker has metrics of its own: %s", error)
-        return Board()
+        return Registry()
 
 
-def post(board: Board, notice: Notice) -> None:
-    board.post(_NOTICE + json.dumps(notice))
+def post(registry: Registry, notice: Notice) -> None:
+    registry.post(_NOTICE + json.dumps(notice))
 
 
 def notices() -> Iterator[tuple[frozenset[int], Notice]]:
@@ -131,7 +131,7 @@ def notices() -> Iterator[tuple[frozenset[int], Notice]]:
         return tuple(map(tuples, value)) if isinstance(value, list) else value
 
     for group, masters in groups.running(groups.APP).items():
-        posts = Board(Store(store=f"shared://{group}")).read(_NOTICE)
+        posts = Registry(Store(store=f"shared://{group}")).read(_NOTICE)
         for text, _ in sorted(posts, key=lambda post: post[1]):
             yield frozenset(masters), Notice(*tuples(json.loads(text)))
 

@@ -192,7 +192,7 @@ def _leave(name: str, master: int, keepers: list[str]) -> None:
         # uWSGI reloads by ending its interpreter and starting another in the same process.
         or "uwsgi" in sys.modules
         or (process.is_in_a_forking_server() and process.may_have_an_unknown_master())
-        # A child that is becoming a daemon may not have taken its lease yet.
+        # A child that is becoming a daemon may not have taken its membership yet.
         or (process.has_forked and process.has_children())
     )
     group = None if may_go_on else _groups().get(name)

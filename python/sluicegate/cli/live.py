@@ -12,7 +12,7 @@ from typing import Any
 
 from sluicegate._host.apps import Notice, notices
 from sluicegate._host.groups import fingerprint
-from sluicegate._native import Board, Budget, HttpOptions, Monitor, Rate, Store
+from sluicegate._native import Budget, HttpOptions, Monitor, Rate, Registry, Store
 
 
 def add_to(subparsers: Any) -> None:
@@ -86,7 +86,7 @@ class _Target:
         if self.key and not arguments.text:
             with contextlib.suppress(ValueError):
                 self.key = ipaddress.ip_address(arguments.key)
-        monitor = Monitor(Store(store=url, on_error="raise"), Board(), "")
+        monitor = Monitor(Store(store=url, on_error="raise"), Registry(), "")
         self.budget = Budget(monitor, HttpOptions(None, ()), self.limit.identity, label="")
 
     def __str__(self) -> str:

@@ -348,7 +348,8 @@ impl<'a> Entries<'a> {
         self.shape = self.shape.at_level(0).merging(false);
     }
 
-    /// Takes up to `tokens` from those that came at the time of entry `nth`, the first of that time.
+    /// Takes up to `tokens` from those that came at the time of entry `nth`, the first of that
+    /// time.
     pub fn remove(&mut self, nth: usize, tokens: u64) {
         let time = self.time(nth);
         let after = self.count_while(|other| self.time(other) <= time).max(nth);

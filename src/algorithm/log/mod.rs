@@ -12,7 +12,7 @@ mod tests;
 
 use super::{HEAD_WORDS, Meter};
 use crate::clock::Micros;
-use crate::decision::Receipt;
+use crate::decision::{Receipt, Usage};
 use crate::rule::{Kind, Rule};
 use entries::{Entries, Entry, Shape};
 
@@ -168,8 +168,8 @@ impl<'a> Meter<'a> for Log<'a> {
 
     /// How long until the oldest entry goes.
     #[inline(always)]
-    fn mark(&self) -> [u64; 3] {
-        [if self.used() == 0 { 0 } else { self.time_left(0) as u64 }, 0, 0]
+    fn usage(&self) -> Usage {
+        Usage::Log { oldest_expires_in: if self.used() == 0 { 0 } else { self.time_left(0) } }
     }
 
     fn refund(&mut self, tokens: u64, receipt: Receipt) {

@@ -148,7 +148,7 @@ fn no_stored_content_panics() {
             let place = random.usize(..state.len()) >> random.u8(..3);
             state[place] ^= random.u64(..) >> random.u8(..64) << random.u8(..64);
         }
-        let receipt = Receipt { at: now - random.i64(..60) % 60 * SECOND, mark: [0; 3] };
+        let receipt = Receipt { at: now - random.i64(..60) % 60 * SECOND, ..Receipt::default() };
         shortcut::step(&rule, &mut state.clone(), now + 1, true);
         coarse::coarsen(&mut state.clone(), random.u8(..=coarse::COARSEST));
         coarse::least_words(&mut state);

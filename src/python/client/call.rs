@@ -151,8 +151,8 @@ impl Call {
         if let Some(wait) = news.map(|quota| quota.reset_after).max() {
             self.ask_for(wait);
         }
-        // What a stand-in granted cannot be moved in the store.
-        self.answer.is_slow &= usage.iter().all(|outcome| !outcome.stood_in);
+        // What a fallback granted cannot be moved in the store.
+        self.answer.is_slow &= usage.iter().all(|outcome| !outcome.degraded);
         self.answer.rules = Some(rules);
         Ok(())
     }
@@ -162,7 +162,7 @@ impl Call {
         let order = |rule: &Rule| {
             let (op, tokens) =
                 if rule.kind == Kind::Concurrent { (Op::Peek, 0) } else { (Op::Owe, 1) };
-            Order { op, tokens, stood_in: false }
+            Order { op, tokens, degraded: false }
         };
         self.apply(py, Action::Each(&rules.iter().map(order).collect::<Vec<_>>()), rules)?;
         (self.answer.is_slow, self.answer.is_recounted) = (false, true);

@@ -1,8 +1,8 @@
 //! Staying under a server that enforces the very rate that we keep to.
 //!
 //! The server counts a request when it arrives. After a slow one, a quick one that left on time
-//! arrives early, and is refused. A margin covers the usual jitter, and a request that was unusually
-//! slow is counted anew from its response.
+//! arrives early, and is refused. A margin covers the usual jitter, and a request that was
+//! unusually slow is counted anew from its response.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 

@@ -11,7 +11,7 @@ use pyo3::types::PyString;
 use super::ledger::{Ledger, Measure, nanos, outcome};
 use super::snapshot::{self, Snapshot};
 use crate::clock::{self, Micros, SECOND};
-use crate::decision::Outcome;
+use crate::decision::{Outcome, Receipt, Usage};
 use crate::key::{Digest, Key};
 use crate::python::args::{seconds, whole};
 use crate::python::clock::to_seconds;
@@ -165,13 +165,14 @@ impl<'py> Visit<'_, 'py> {
     }
 
     fn window(&self, method: Method, quota: &Quota, found: &Outcome) -> PyResult<Window> {
-        let wait = match (method, found.receipt.mark) {
+        let wait = match (method, found.receipt.usage) {
             (Method::Fixed, _) => found.reset_after,
-            (Method::Moving, [0, ..]) => quota.span,
-            (Method::Moving, [oldest_goes_in, ..]) => oldest_goes_in as Micros - 1,
-            (Method::Sliding, [current, previous, left]) => {
-                fade(quota.span as u64, (previous, left), (current, left)).1
+            (_, Usage::Log { oldest_expires_in: wait @ 1.. }) => wait - 1,
+            (Method::Moving, _) => quota.span,
+            (_, Usage::Weighted { current, previous, left }) => {
+                fade(quota.span as u64, (previous, left as u64), (current, left as u64)).1
             }
+            (Method::Sliding, _) => 0,
         };
         Ok((self.date(found.receipt.at, wait)?, found.remaining))
     }
@@ -180,15 +181,21 @@ impl<'py> Visit<'_, 'py> {
     fn read(&self, method: Method, quota: &Quota) -> PyResult<Bound<'py, PyAny>> {
         let (py, rule) = (self.reading.py(), &quota.measures[method as usize].rule);
         let found = self.peek(method, quota, 0)?;
-        let (at, [first, second, third]) = (found.receipt.at, found.receipt.mark);
+        let Receipt { at, usage } = found.receipt;
         let figures = match method {
-            Method::Fixed => (self.date(at, found.reset_after)?, first).into_pyobject(py),
+            Method::Fixed => (self.date(at, found.reset_after)?, usage.count()).into_pyobject(py),
             Method::Moving => {
-                let age = if first == 0 { 0 } else { rule.span - first as Micros };
+                let age = match usage {
+                    Usage::Log { oldest_expires_in: wait @ 1.. } => rule.span - wait,
+                    _ => 0,
+                };
                 (self.date(at, -age)?, rule.limit - found.remaining).into_pyobject(py)
             }
             Method::Sliding => {
-                let (current, previous, left) = (first, second, third as Micros);
+                let (current, previous, left) = match usage {
+                    Usage::Weighted { current, previous, left } => (current, previous, left),
+                    _ => (0, 0, 0),
+                };
                 let previous_ttl = if previous == 0 { 0.0 } else { to_seconds(left) };
                 (previous, previous_ttl, current, to_seconds(left + quota.span)).into_pyobject(py)
             }
@@ -267,8 +274,8 @@ impl Counters {
     ) -> PyResult<()> {
         let (measure, key) = &self.generations;
         let found = outcome(py, store, action, &measure.rule, *key, step)?;
-        let generation = found.receipt.mark[0];
-        if !found.stood_in && (generation != 0 || store.is_remote()) {
+        let generation = found.receipt.usage.count();
+        if !found.degraded && (generation != 0 || store.is_remote()) {
             self.generation.store(generation, Relaxed);
         }
         self.next_look.store(clock::uptime() + SECOND, Relaxed);
@@ -339,7 +346,7 @@ impl Counters {
             )?,
             false => found.first().copied().unwrap_or_default(),
         };
-        Ok(found.receipt.mark[0])
+        Ok(found.receipt.usage.count())
     }
 
     fn clear(&self, key: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -7,8 +7,9 @@ use super::counters::{Method, measure};
 use super::ledger::{Ledger, outcome};
 use super::roster::Roster;
 use crate::clock::Micros;
+use crate::decision::Usage;
 use crate::key::Digest;
-use crate::rule::{Kind, MAX_AMOUNT, Rule};
+use crate::rule::{MAX_AMOUNT, Rule};
 use crate::store::Action;
 
 /// A time, a key's digest, a kind, a span and the tokens to take.
@@ -38,12 +39,14 @@ fn charges(
 ) -> PyResult<Vec<(Micros, u64)>> {
     let peek = |tokens| outcome(py, &ledger.told, Action::Peek, rule, key, tokens);
     let found = peek(0)?;
-    let (a_span_ago, [count, previous, left]) = (found.receipt.at - rule.span, found.receipt.mark);
-    if rule.kind == Kind::HitCounter {
-        return Ok(vec![(a_span_ago + found.reset_after, count)]);
-    } else if rule.kind == Kind::FlooredCounter {
-        let start = a_span_ago + left as Micros;
-        return Ok(vec![(start - rule.span, previous), (start, count)]);
+    let a_span_ago = found.receipt.at - rule.span;
+    match found.receipt.usage {
+        Usage::Window { used } => return Ok(vec![(a_span_ago + found.reset_after, used)]),
+        Usage::Weighted { current, previous, left } => {
+            let start = a_span_ago + left;
+            return Ok(vec![(start - rule.span, previous), (start, current)]);
+        }
+        _ => {}
     }
     // A log shows when its nth oldest token came. Runs of tokens are halved until they agree.
     let came =

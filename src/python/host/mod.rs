@@ -109,5 +109,5 @@ pub fn remove_if_unused(path: PathBuf, even_if_ours: bool) -> PyResult<bool> {
 #[pyfunction]
 pub fn after_fork(py: Python<'_>) {
     statement::note_fork(py);
-    shared::take_leases();
+    shared::rejoin_all();
 }

@@ -86,7 +86,7 @@ impl Ticket {
             for Spend { budget, claim, .. } in &self.spends[self.charged..end] {
                 let budget = budget.get();
                 if fits {
-                    budget.tally.allow();
+                    budget.counters.allow();
                     self.is_open |= claim.is_due(true) || budget.count_if.is_some();
                 } else if claim.outcomes.iter().any(|outcome| !outcome.fits) {
                     budget.note_refusal(py, claim)?;

@@ -198,12 +198,12 @@ impl Ticket {
         let charged = &mut self.spends[..self.charged];
         while let Some(first) = charged.iter().find(|spend| spend.claim.is_due(leaving)) {
             // One call can take the claims on one store that have different keys.
-            let stood_in = |claim: &Claim| claim.outcomes.iter().any(|outcome| outcome.stood_in);
-            let (store, to_stand_in) =
-                (first.budget.get().store.clone_ref(py), stood_in(&first.claim));
+            let degraded = |claim: &Claim| claim.outcomes.iter().any(|outcome| outcome.degraded);
+            let (store, to_fallback) =
+                (first.budget.get().store.clone_ref(py), degraded(&first.claim));
             let mut claims: Vec<&mut Claim> = Vec::new();
             for Spend { budget, claim, .. } in charged.iter_mut() {
-                let belongs = budget.get().store.is(&store) && stood_in(claim) == to_stand_in;
+                let belongs = budget.get().store.is(&store) && degraded(claim) == to_fallback;
                 if belongs
                     && claim.is_due(leaving)
                     && claims.iter().all(|other| other.key != claim.key)
@@ -239,7 +239,7 @@ impl Ticket {
     #[getter]
     fn problem<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         let (spend, top) = self.refusal()?;
-        let body = problem::body(spend.budget.get().options.get().styles, &self.layers(), top);
+        let body = problem::body(spend.budget.get().options.get().styles, &self.verdicts(), top);
         Ok(PyBytes::new(py, body.as_bytes()))
     }
 

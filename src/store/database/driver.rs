@@ -24,7 +24,7 @@ pub trait Driver: Send + Sync {
     /// How far a reading of the server's clock may be out.
     fn clock_error(&self) -> Micros;
     fn connect(&self) -> Result<Box<dyn Connection>, Failure>;
-    fn bell(&self) -> Result<Box<dyn Bell>, Failure>;
+    fn parker(&self) -> Result<Box<dyn Parker>, Failure>;
     /// As `Server::repeat`.
     fn repeat(&self, task: Task) -> std::io::Result<()>;
 }
@@ -49,8 +49,8 @@ pub trait Connection: Send {
 }
 
 /// Waiting in the way of the driver's own threads, which may be greenlets.
-pub trait Bell: Send + Sync {
-    /// Returns early once it has been rung, and fails if the caller is interrupted.
-    fn wait(&self, most: Duration) -> Result<(), Failure>;
-    fn ring(&self);
+pub trait Parker: Send + Sync {
+    /// Returns early once it has been unparked, and fails if the caller is interrupted.
+    fn park(&self, most: Duration) -> Result<(), Failure>;
+    fn unpark(&self);
 }

@@ -7,9 +7,9 @@ mod fairness;
 mod format;
 mod pool;
 mod record;
+mod row_cache;
 mod server;
 mod server_clock;
-mod sightings;
 
 use std::sync::atomic::Ordering::Relaxed;
 

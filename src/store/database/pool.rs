@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::driver::{Bell, Connection, Driver};
+use super::driver::{Connection, Driver, Parker};
 use crate::key::Digest;
 use crate::store::lock::PerProcess;
 use crate::store::remote::Failure;
@@ -29,7 +29,7 @@ struct State {
 
 struct Waiter {
     key: Digest,
-    bell: Box<dyn Bell>,
+    parker: Box<dyn Parker>,
     verdict: OnceLock<Result<(), Failure>>,
 }
 
@@ -83,7 +83,7 @@ impl Pool {
         if self.state.with(|state| state.try_begin(key, self.size)) {
             return Ok(());
         }
-        let waiter = Arc::new(Waiter { key, bell: driver.bell()?, verdict: OnceLock::new() });
+        let waiter = Arc::new(Waiter { key, parker: driver.parker()?, verdict: OnceLock::new() });
         let has_begun = self.state.with(|state| {
             let has_begun = state.try_begin(key, self.size);
             state.waiting.extend((!has_begun).then(|| waiter.clone()));
@@ -92,7 +92,7 @@ impl Pool {
         if has_begun {
             return Ok(());
         }
-        let waited = waiter.bell.wait(LONGEST_WAIT);
+        let waited = waiter.parker.park(LONGEST_WAIT);
         self.state.with(|state| {
             waiter.verdict.get().cloned().unwrap_or_else(|| {
                 state.waiting.retain(|other| !Arc::ptr_eq(other, &waiter));
@@ -113,7 +113,7 @@ impl Pool {
             _ = next.verdict.set(Ok(()));
             Some(next)
         });
-        next.inspect(|next| next.bell.ring());
+        next.inspect(|next| next.parker.unpark());
     }
 
     /// Those who wait have waited for this failure too, and must not each wait for one more.
@@ -122,6 +122,6 @@ impl Pool {
             state.waiting.iter().for_each(|waiter| _ = waiter.verdict.set(Err(outage.clone())));
             (std::mem::take(&mut state.waiting), std::mem::take(&mut state.idle))
         });
-        waiting.iter().for_each(|waiter| waiter.bell.ring());
+        waiting.iter().for_each(|waiter| waiter.parker.unpark());
     }
 }

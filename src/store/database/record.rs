@@ -29,16 +29,16 @@ pub struct State {
 }
 
 /// A record, brought up to the present.
-pub struct Draft {
+pub struct Update {
     pub record: Record,
     pub is_changed: bool,
 }
 
-impl Draft {
-    pub fn new(mut record: Record, now: Micros) -> Draft {
+impl Update {
+    pub fn new(mut record: Record, now: Micros) -> Update {
         record.written_at = now;
         record.states.retain(|state| state.expires > now);
-        Draft { record, is_changed: false }
+        Update { record, is_changed: false }
     }
 
     /// Applies a call that has one charge.

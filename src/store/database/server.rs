@@ -6,9 +6,9 @@ use super::driver::{Connection, Driver, version_of};
 use super::fairness::Contender;
 use super::format::{self, Unreadable};
 use super::pool::Pool;
-use super::record::{Draft, Record};
+use super::record::{Record, Update};
+use super::row_cache::{CachedRow, RowCache};
 use super::server_clock::ServerClock;
-use super::sightings::{Sighting, Sightings};
 use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
 use crate::store::Outcomes;
@@ -31,7 +31,7 @@ pub struct Database {
     pub found_damage: AtomicBool,
     pool: Pool,
     clock: ServerClock,
-    sightings: Striped<Sightings>,
+    row_cache: Striped<RowCache>,
     /// The uptime at which to sweep next.
     sweep_due: AtomicI64,
     new_rows: AtomicU64,
@@ -41,19 +41,19 @@ impl Database {
     pub fn new(driver: Box<dyn Driver>) -> Database {
         let pool = Pool::new(driver.max_connections());
         let clock = ServerClock::new(driver.clock_error());
-        let (found_damage, sightings, sweep_due, new_rows) = Default::default();
-        Database { driver, found_damage, pool, clock, sightings, sweep_due, new_rows }
+        let (found_damage, row_cache, sweep_due, new_rows) = Default::default();
+        Database { driver, found_damage, pool, clock, row_cache, sweep_due, new_rows }
     }
 
     /// Applies calls that all have `key` as their one charge, in order and in one write.
     pub fn apply(&self, key: Digest, calls: &[&Call]) -> Result<Results, Failure> {
         let mut results = None;
         let ended = self.pool.in_turn(&*self.driver, key, |connection| {
-            self.keep_house(connection)?;
+            self.maintain(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
-            let mut sighting = self.sightings.with(|sightings| sightings.take(key));
-            results = Some(self.settle(connection, &mut contender, &mut sighting, calls)?);
-            let _forgotten = self.sightings.with(|sightings| sightings.keep(key, sighting));
+            let mut cached = self.row_cache.with(|row_cache| row_cache.take(key));
+            results = Some(self.write(connection, &mut contender, &mut cached, calls)?);
+            let _forgotten = self.row_cache.with(|row_cache| row_cache.keep(key, cached));
             contender.withdraw()
         });
         // What was written stands, even if the connection failed afterwards.
@@ -68,7 +68,7 @@ impl Database {
         connection.replace(&hex(Digest::random()), None, b"", Some(1)).map(drop)
     }
 
-    fn keep_house(&self, connection: &dyn Connection) -> Result<(), Failure> {
+    fn maintain(&self, connection: &dyn Connection) -> Result<(), Failure> {
         if self.clock.is_due() {
             self.clock.set(connection)?;
         }
@@ -85,34 +85,34 @@ impl Database {
     }
 
     /// Goes again only when the server has said that nothing was written. Any failure ends it.
-    fn settle(
+    fn write(
         &self,
         connection: &dyn Connection,
         contender: &mut Contender,
-        sighting: &mut Sighting,
+        cached: &mut CachedRow,
         calls: &[&Call],
     ) -> Result<Results, Failure> {
         let name = hex(calls[0].charges[0].key);
         let (mut is_verified, mut unexplained_losses) = (false, 0);
         while unexplained_losses < MOST_UNEXPLAINED_LOSSES {
-            let mut draft = self.draft(connection, sighting)?;
-            let results = calls.iter().map(|call| draft.apply(call)).collect();
-            if !draft.is_changed && is_verified {
+            let mut update = self.update(connection, cached)?;
+            let results = calls.iter().map(|call| update.apply(call)).collect();
+            if !update.is_changed && is_verified {
                 return Ok(results);
             }
-            if !draft.is_changed || contender.give_way(&*self.driver, &mut sighting.pressure)? {
-                sighting.see(connection.read(&name)?);
+            if !update.is_changed || contender.give_way(&*self.driver, &mut cached.pressure)? {
+                cached.see(connection.read(&name)?);
                 is_verified = true;
                 continue;
             }
-            let (value, version) = (format::encode(&draft.record), version_of(&sighting.row));
+            let (value, version) = (format::encode(&update.record), version_of(&cached.row));
             let sent = clock::uptime();
-            let (has_won, row) = connection.replace(&name, version, &value, draft.lifetime())?;
+            let (has_won, row) = connection.replace(&name, version, &value, update.lifetime())?;
             self.new_rows.fetch_add(u64::from(has_won && version.is_none()), Relaxed);
             unexplained_losses =
                 if version_of(&row) == version { unexplained_losses + 1 } else { 0 };
-            contender.press(&mut sighting.pressure, clock::uptime() - sent, has_won);
-            sighting.see(row);
+            contender.press(&mut cached.pressure, clock::uptime() - sent, has_won);
+            cached.see(row);
             if has_won {
                 return Ok(results);
             }
@@ -121,15 +121,15 @@ impl Database {
         Err(Failure::Misconfigured("it turns down writes to a row that has not changed".into()))
     }
 
-    fn draft(&self, connection: &dyn Connection, sighting: &Sighting) -> Result<Draft, Failure> {
-        let record = match sighting.row.as_ref().map(|row| format::decode(&row.value)) {
-            None => return Ok(Draft::new(Record::default(), self.clock.now())),
+    fn update(&self, connection: &dyn Connection, cached: &CachedRow) -> Result<Update, Failure> {
+        let record = match cached.row.as_ref().map(|row| format::decode(&row.value)) {
+            None => return Ok(Update::new(Record::default(), self.clock.now())),
             Some(Ok(record)) => record,
             Some(Err(Unreadable::Damaged)) => {
                 self.found_damage.store(true, Relaxed);
-                return Ok(Draft {
+                return Ok(Update {
                     is_changed: true,
-                    ..Draft::new(Record::default(), self.clock.now())
+                    ..Update::new(Record::default(), self.clock.now())
                 });
             }
             Some(Err(Unreadable::Newer(version))) => {
@@ -140,11 +140,11 @@ impl Database {
         };
         // The last writer's reading of the server's clock may be ahead of ours. Taken as a step
         // back, that would age the usage a little at each change of writer.
-        let at_least = record.written_at.saturating_add(clock::uptime() - sighting.first_seen);
+        let at_least = record.written_at.saturating_add(clock::uptime() - cached.first_seen);
         if at_least > self.clock.now() + MOST_SKEW {
             self.clock.set(connection)?;
         }
         let now = self.clock.now();
-        Ok(Draft::new(record, if at_least > now + MOST_SKEW { now } else { now.max(at_least) }))
+        Ok(Update::new(record, if at_least > now + MOST_SKEW { now } else { now.max(at_least) }))
     }
 }

@@ -34,7 +34,8 @@ impl ServerClock {
         clock::uptime() >= self.due.load(Relaxed)
     }
 
-    /// Moves only as far as the reading proves that it must, so that a slow reply does not shake it.
+    /// Moves only as far as the reading proves that it must, so that a slow reply does not shake
+    /// it.
     pub fn set(&self, connection: &dyn Connection) -> Result<(), Failure> {
         let (asked, reading, answered) = (clock::uptime(), connection.now()?, clock::uptime());
         if let Some(reading) = reading {

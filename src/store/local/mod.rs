@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-use super::lock::persist;
+use super::lock::retry;
 use super::notice::Notices;
 use super::table::{Evicted, Id, Region, Table};
 use super::{Action, Charge, Report, StoreError};
@@ -112,7 +112,7 @@ pub fn wait_for<T>(
     mut attempt: impl FnMut() -> Result<T, Busy>,
 ) -> Result<T, StoreError> {
     let mut watchdog = Watchdog::default();
-    persist(|| match attempt() {
+    retry(|| match attempt() {
         Ok(done) => Some(Ok(done)),
         Err(busy) => shards.watch(busy, &mut watchdog).err().map(Err),
     })
@@ -133,7 +133,7 @@ pub fn try_apply<S: Shards, R: Report>(
         (Action::Take, &[charge]) if charge.rules.len() == 1 || !R::DETAILS => {
             try_take(shards, clock, charge, report)
         }
-        _ => try_apply_layers(shards, clock, action, charges, report),
+        _ => try_apply_all(shards, clock, action, charges, report),
     }
 }
 
@@ -156,7 +156,7 @@ pub fn try_take<S: Shards, R: Report>(
 }
 
 #[inline(never)]
-fn try_apply_layers<S: Shards, R: Report>(
+fn try_apply_all<S: Shards, R: Report>(
     shards: &S,
     clock: &Clock,
     action: Action,
@@ -244,7 +244,7 @@ pub fn try_open<'a, S: Shards>(
 
 /// The records that are live, and all that has been evicted. A shard whose holder has stopped is
 /// left out.
-pub fn census(shards: &impl Shards, clock: &Clock) -> (u64, Evicted) {
+pub fn stats(shards: &impl Shards, clock: &Clock) -> (u64, Evicted) {
     let live = (0..shards.count()).filter_map(|shard| {
         clock::recent::refresh();
         let mut table = wait_for(shards, || shards.try_lock(shard)).ok()?;

@@ -21,7 +21,7 @@ use url::{Address, Servers, Topology};
 
 /// Enough to follow a slot that moves twice, and to load the script on the way.
 const MAX_ROUNDS: usize = 6;
-const PATIENCE: Duration = Duration::from_millis(50);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Redis {
     servers: Servers,
@@ -166,7 +166,7 @@ impl Redis {
         // After a fork, or until a seed answers. Once one has kept the caller waiting, the rest
         // are left to the probe.
         let start = Instant::now();
-        let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < PATIENCE);
+        let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < DISCOVERY_TIMEOUT);
         self.discover(seeds, None)?;
         let node = self.routes.with(|routes| routes.node_for(slot));
         node.ok_or_else(|| Failure::Outage(format!("no server of the cluster has slot {slot}")))

@@ -4,9 +4,9 @@ use redis::Value;
 
 use crate::algorithm::Op;
 use crate::clock::{Micros, NEVER};
-use crate::decision::{Outcome, Receipt};
+use crate::decision::{Outcome, Receipt, Usage};
 use crate::key::Digest;
-use crate::rule::MAX_AMOUNT;
+use crate::rule::{Kind, MAX_AMOUNT, Rule};
 use crate::store::remote::{Call, Failure, hex};
 use crate::store::{Action, Outcomes};
 
@@ -48,12 +48,12 @@ impl Invocation {
             _ => (APPLY, call.charges.iter().map(|charge| charge.override_text().into()).collect()),
         };
         let mut request = header(action, call.given_time);
-        let layers = (1u16..).zip(&call.charges).flat_map(|(nth_key, charge)| {
+        let rules = (1u16..).zip(&call.charges).flat_map(|(nth_key, charge)| {
             charge.rules.iter().map(move |rule| (nth_key, rule, charge.tokens))
         });
-        for (nth, (nth_key, rule, tokens)) in layers.enumerate() {
+        for (nth, (nth_key, rule, tokens)) in rules.enumerate() {
             let (op, tokens) = call.action.op(nth, rule, tokens);
-            let holding = |holder| Some(Receipt { at: 0, mark: [holder, 0, 0] });
+            let holding = |holder| Some(Receipt { at: 0, usage: Usage::Slots { holder, held: 0 } });
             let (op, receipt) = match op {
                 Op::Peek => (0, None),
                 Op::Owe => (1, None),
@@ -73,9 +73,10 @@ impl Invocation {
                 rule.refill.period,
             ];
             request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
-            if let Some(Receipt { at, mark }) = receipt {
+            if let Some(Receipt { at, usage }) = receipt {
                 request.extend((at as f64).to_le_bytes());
-                request.extend(mark.iter().flat_map(|word| (*word as f64).to_le_bytes()));
+                request
+                    .extend(to_words(usage).iter().flat_map(|word| (*word as f64).to_le_bytes()));
             }
         }
         let digests: Vec<_> = call.charges.iter().map(|charge| hex(charge.key)).collect();
@@ -113,14 +114,14 @@ pub fn result(call: &Call, reply: Value) -> Option<Result<Outcomes, Failure>> {
 }
 
 fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
-    let rules = call.charges.iter().map(|charge| charge.rules.len()).sum::<usize>();
+    let rules = call.charges.iter().flat_map(|charge| charge.rules);
     let expected = match call.action {
         Action::Reset | Action::Override(_) => 0,
-        _ => 64 * rules,
+        _ => 64 * rules.clone().count(),
     };
-    let read = |layer: &[u8; 64]| {
-        let numbers: [[u8; 8]; 8] = bytemuck::cast(*layer);
-        let [remaining, retry_after, reset_after, delay, at, mark @ ..] =
+    let read = |(packed, rule): (&[u8; 64], &Rule)| {
+        let numbers: [[u8; 8]; 8] = bytemuck::cast(*packed);
+        let [remaining, retry_after, reset_after, delay, at, words @ ..] =
             numbers.map(|bytes| f64::from_le_bytes(bytes) as Micros);
         Outcome {
             fits: retry_after == 0,
@@ -128,9 +129,29 @@ fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
             retry_after: if retry_after < 0 { NEVER } else { retry_after },
             reset_after,
             delay,
-            receipt: Receipt { at, mark: mark.map(|word| word as u64) },
-            stood_in: false,
+            receipt: Receipt { at, usage: from_words(rule.kind, words.map(|word| word as u64)) },
+            degraded: false,
         }
     };
-    (reply.len() == expected).then(|| reply.as_chunks().0.iter().map(read).collect())
+    (reply.len() == expected).then(|| reply.as_chunks().0.iter().zip(rules).map(read).collect())
+}
+
+/// The script keeps a usage as three numbers. Only buckets and slots need theirs for a refund.
+fn to_words(usage: Usage) -> [u64; 3] {
+    match usage {
+        Usage::Bucket { used, credit, refunded } => [used, credit, refunded],
+        _ => [usage.holder(), 0, 0],
+    }
+}
+
+fn from_words(kind: Kind, [first, second, third]: [u64; 3]) -> Usage {
+    match kind {
+        _ if kind.is_log() => Usage::Log { oldest_expires_in: first as Micros },
+        _ if kind.is_bucket() => Usage::Bucket { used: first, credit: second, refunded: third },
+        Kind::WeightedCounter | Kind::FlooredCounter => {
+            Usage::Weighted { current: first, previous: second, left: third as Micros }
+        }
+        Kind::Concurrent => Usage::Slots { holder: first, held: second },
+        _ => Usage::Window { used: first },
+    }
 }

@@ -1,4 +1,5 @@
-//! Redis URLs. No error here repeats any of one, since any part of a mistyped URL may be a password.
+//! Redis URLs. No error here repeats any of one, since any part of a mistyped URL may be a
+//! password.
 
 use std::fmt;
 use std::time::Duration;

@@ -129,7 +129,7 @@ pub trait Server: Send + Sync {
 pub struct Remote {
     pub server: Box<dyn Server>,
     /// Decides on this machine while the server cannot.
-    pub stand_in: Backend,
+    pub fallback: Backend,
     pub notices: Notices,
     pub(super) overrides: Known,
     outages: PerProcess<Outages>,
@@ -138,9 +138,9 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(server: Box<dyn Server>, stand_in: Backend) -> Arc<Remote> {
+    pub fn new(server: Box<dyn Server>, fallback: Backend) -> Arc<Remote> {
         let (notices, overrides, outages, refusals, stashes) = Default::default();
-        Arc::new(Remote { server, stand_in, notices, overrides, outages, refusals, stashes })
+        Arc::new(Remote { server, fallback, notices, overrides, outages, refusals, stashes })
     }
 
     /// Fails only if the server is misconfigured: an app has to start while its store is down.
@@ -197,15 +197,15 @@ impl Remote {
     fn apply_key_by_key(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
         let mut parts = Vec::new();
         for call in calls {
-            let mut layer = 0;
+            let mut start = 0;
             for charge in &call.charges {
                 let action = match call.action {
                     Action::Each(orders) => {
-                        Action::Each(&orders[layer..layer + charge.rules.len()])
+                        Action::Each(&orders[start..start + charge.rules.len()])
                     }
                     action => action,
                 };
-                layer += charge.rules.len();
+                start += charge.rules.len();
                 parts.push(call.with(action, *charge));
             }
         }

@@ -67,7 +67,8 @@ impl Refusals {
                 if self.0.len() >= MAX_REMEMBERED {
                     self.0.clear();
                 }
-                // A hit counter counts refusals too, which matters again once its window has closed.
+                // A hit counter counts refusals too, which matters again once its window has
+                // closed.
                 let rules = call.charges.iter().flat_map(|charge| charge.rules);
                 let wait = |(rule, outcome): (&Rule, &Outcome)| match rule.kind {
                     Kind::HitCounter => outcome.reset_after,

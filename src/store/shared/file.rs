@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::layout::{self, Found, Layout, VERSION};
-use super::lease::{self, SETUP};
+use super::membership::{self, SETUP};
 use super::system::open_private;
 use super::upgrade::{self, Old};
 use super::{DEFAULT_BYTES, Shared, system};
@@ -105,14 +105,14 @@ pub fn open_seeded(name: &str, max_bytes: Option<u64>, seed: Seed) -> Result<Ope
     Ok(Opened { shared, warnings })
 }
 
-/// Takes a lease on each open store, so that nobody removes it as unused. It is for a forked child,
-/// which would otherwise have none until its first decision.
-pub fn take_leases() {
-    OPEN.lock().values().filter_map(Weak::upgrade).for_each(|shared| _ = shared.ensure_lease());
+/// Becomes a member of each open store, so that nobody removes it as unused. It is for a forked
+/// child, which would otherwise have none until its first decision.
+pub fn rejoin_all() {
+    OPEN.lock().values().filter_map(Weak::upgrade).for_each(|shared| _ = shared.ensure_member());
 }
 
-/// Opens the store that stands in for a remote one. It lasts only while some process uses it.
-pub fn open_stand_in(remote: u64, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
+/// Opens the store that is the fallback of a remote one. It lasts only while some process uses it.
+pub fn open_fallback(remote: u64, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
     const STEM: &str = "stand-in-for.";
     for prefix in folders() {
         let files = prefix.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
@@ -139,23 +139,23 @@ pub fn remove_if_unused(path: &Path, even_if_ours: bool) -> io::Result<bool> {
         if !even_if_ours {
             return Ok(false);
         }
-        // Taking a lease later could end the set-up lock while it is needed.
-        shared.ensure_lease()?;
-        let file = shared.lease.file()?;
+        // Becoming a member later could end the set-up lock while it is needed.
+        shared.ensure_member()?;
+        let file = shared.membership.file()?;
         let is_unused = system::try_claim(&file, SETUP)? && !shared.has_other_users()?;
         let removed = if is_unused && is_at(&file, path) { remove() } else { Ok(false) };
         return system::release(&file, SETUP).and(removed);
     }
     let file = open_private(path, false)?;
     let is_unused = system::try_claim(&file, SETUP)?
-        && !lease::is_in_use(&file)?
+        && !membership::is_in_use(&file)?
         && is_at(&file, path)
         && !upgrade::successors(path).iter().any(|it| is_in_use(it));
     if is_unused { remove() } else { Ok(false) }
 }
 
 fn is_in_use(path: &Path) -> bool {
-    open_private(path, false).and_then(|file| lease::is_in_use(&file)).unwrap_or(false)
+    open_private(path, false).and_then(|file| membership::is_in_use(&file)).unwrap_or(false)
 }
 
 fn open_at(
@@ -189,7 +189,7 @@ fn open_at(
             layout::attach_new(file, vec![path.into()], wanted, seed)?
         }
     };
-    system::release(&*shared.lease.file()?, SETUP)?;
+    system::release(&*shared.membership.file()?, SETUP)?;
     Ok(shared)
 }
 
@@ -223,7 +223,7 @@ fn keep_trying<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Res
 
 /// Whether a store that this process has open is still the whole file at `path`, or its successor.
 fn is_current(shared: &Shared, path: &Path) -> bool {
-    let Ok(file) = shared.lease.file() else { return false };
+    let Ok(file) = shared.membership.file() else { return false };
     let is_successor =
         || path.exists() && upgrade::successors(path).iter().any(|it| is_at(&file, it));
     (is_at(&file, path) || is_successor())

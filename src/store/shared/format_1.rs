@@ -1,6 +1,6 @@
 //! Copying the usage and the overrides out of a file of format 1, which others may still be using.
 //!
-//! Its header, locks and leases are those of today's format. A shard is
+//! Its header, locks and memberships are those of today's format. A shard is
 //! `[top, end, sweep time, gap note, undo note, 5 saved words, records...]`, and a record is
 //! `[key, rule and length, expiry and share, state...]`. A log's state is the portable one, and
 //! every other state is as it is today.
@@ -14,7 +14,7 @@ use crate::clock::{self, Micros};
 use crate::key::Digest;
 use crate::rate;
 use crate::rule::{Kind, MAX_AMOUNT, MAX_SPAN, MIN_SPAN, Rule};
-use crate::store::lock::persist;
+use crate::store::lock::retry;
 use crate::store::table::{self, Id, Region, Table, Usage};
 use crate::store::{local, overrides};
 
@@ -29,9 +29,9 @@ const LONG_AGO: Micros = Micros::MIN / 2;
 
 /// A shard in today's format, on its way to a new file.
 #[derive(Default)]
-pub struct Draft(pub Vec<u64>);
+pub struct Buffer(pub Vec<u64>);
 
-impl Region for Draft {
+impl Region for Buffer {
     const DURABLE: bool = false;
 
     fn words(&mut self) -> &mut [u64] {
@@ -49,8 +49,8 @@ impl Region for Draft {
 }
 
 /// All that `old` holds, as `shards` shards, and whether any of it was damaged.
-pub fn read(old: &Shared, shards: usize) -> io::Result<(Vec<Draft>, bool)> {
-    let mut tables: Vec<_> = (0..shards).map(|_| Table(Draft::default())).collect();
+pub fn read(old: &Shared, shards: usize) -> io::Result<(Vec<Buffer>, bool)> {
+    let mut tables: Vec<_> = (0..shards).map(|_| Table(Buffer::default())).collect();
     let mut was_damaged = false;
     for shard in 0..old.mapping.layout().shards {
         let records = records_in(copy_shard(old, shard)?);
@@ -61,13 +61,13 @@ pub fn read(old: &Shared, shards: usize) -> io::Result<(Vec<Draft>, bool)> {
 
 /// It reads through the file, since touching a hole through the mapping would take memory.
 fn copy_shard(old: &Shared, shard: usize) -> io::Result<Vec<u64>> {
-    let (lease, deadline) = (old.ensure_lease()?, clock::uptime() + LOCK_TIMEOUT);
+    let (membership, deadline) = (old.ensure_member()?, clock::uptime() + LOCK_TIMEOUT);
     let _held =
-        persist(|| match old.mapping.acquire(shard, old.lock_word(shard) & !HOLDER, lease) {
+        retry(|| match old.mapping.acquire(shard, old.lock_word(shard) & !HOLDER, membership) {
             None if clock::uptime() < deadline => None,
             held => Some(held),
         });
-    let (file, place) = (old.lease.file()?, old.mapping.layout().shard(shard));
+    let (file, place) = (old.membership.file()?, old.mapping.layout().shard(shard));
     let read = |len: usize| {
         let mut words = vec![0; len.clamp(HEADER_WORDS, place.len())];
         let bytes = bytemuck::cast_slice_mut(&mut words);
@@ -91,7 +91,7 @@ fn records_in(mut words: Vec<u64>) -> Option<Vec<u64>> {
     Some([words.get(HEADER_WORDS..to)?, words.get(from..top.max(from))?].concat())
 }
 
-fn import(mut records: &mut [u64], tables: &mut [Table<Draft>]) -> Option<()> {
+fn import(mut records: &mut [u64], tables: &mut [Table<Buffer>]) -> Option<()> {
     while let [_, rule, ..] = *records {
         let record = records.split_off_mut(..rule as u16 as usize)?;
         let (&mut [key, rule, usage], state) = record.split_first_chunk_mut::<RECORD_HEAD>()?;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lease::{self, Lease};
+use super::membership::{self, Membership};
 use super::system::{self, Mapping};
 use super::{Memory, Shared};
 use crate::clock::{self, Micros};
@@ -26,9 +26,9 @@ pub const FIRST_SHARD: usize = 2 * PAGE;
 const FIXED_WORDS: usize = 7;
 const BOOT_ID: usize = FIXED_WORDS;
 const BOOT_TIME: usize = BOOT_ID + 1;
-pub const NEXT_LEASE: usize = BOOT_TIME + 1;
+pub const NEXT_MEMBER: usize = BOOT_TIME + 1;
 /// The live records that have been dropped.
-pub const DROPPED: usize = NEXT_LEASE + 1;
+pub const DROPPED: usize = NEXT_MEMBER + 1;
 /// The exact logs that have been made coarse.
 pub const COARSENED: usize = DROPPED + 1;
 /// When it was copied from a file of an earlier format, if it was.
@@ -155,7 +155,7 @@ pub fn reserve(file: &File, words: Range<usize>) -> io::Result<()> {
     starts.try_for_each(|at| write(file, at, &ZEROS[..ZEROS.len().min(words.end - at)]))
 }
 
-/// Maps a store, and takes a lease on it. The caller holds the set-up lock.
+/// Maps a store, and becomes a member of it. The caller holds the set-up lock.
 pub fn attach(
     file: File,
     paths: Vec<PathBuf>,
@@ -168,26 +168,26 @@ pub fn attach(
     let boot_id = boot_id();
     let rebooted = boot_id.is_none_or(|id| id != words[BOOT_ID].load(Relaxed));
     let is_sane = (words[BOOT_TIME].load(Relaxed) as Micros).unsigned_abs() < 1 << 53;
-    if !is_sane || (rebooted && !lease::is_in_use(&file)?) {
+    if !is_sane || (rebooted && !membership::is_in_use(&file)?) {
         words[BOOT_TIME].store(clock::boot_time() as u64, Relaxed);
         for lock in (0..layout.shards).map(|shard| &words[lock(shard)]) {
             if lock.load(Relaxed) & system::HOLDER != 0 {
-                lock.store(u64::from(lease::DEAD) << 32, Relaxed);
+                lock.store(u64::from(membership::DEAD) << 32, Relaxed);
             }
         }
         words[BOOT_ID].store(boot_id.unwrap_or(0), Relaxed);
     }
     let shared = Shared {
         secret,
-        stand_in: Memory::new(layout.bytes()).into(),
+        fallback: Memory::new(layout.bytes()).into(),
         boot_time: words[BOOT_TIME].load(Relaxed) as Micros,
-        lease: Lease::new(file, paths),
+        membership: Membership::new(file, paths),
         mapping,
         stalled: Default::default(),
         has_failed_to_lock: false.into(),
         notices: Default::default(),
     };
-    shared.ensure_lease()?;
+    shared.ensure_member()?;
     Ok(shared)
 }
 

@@ -1,14 +1,14 @@
 //! The store that the processes of one machine share, through a mapped file.
 //!
-//! A shard's lock is one word that names its holder's lease, which ends when that process does.
-//! So taking a lock costs one atomic instruction, and a waiter can still tell a dead holder from a
-//! slow one.
+//! A shard's lock is one word that names its holder's membership, which ends when that process
+//! does. So taking a lock costs one atomic instruction, and a waiter can still tell a dead holder
+//! from a slow one.
 
-pub mod board;
 mod file;
 mod format_1;
 mod layout;
-mod lease;
+mod membership;
+pub mod registry;
 mod system;
 #[cfg(all(test, unix))]
 mod tests;
@@ -24,9 +24,9 @@ use super::table::{Region, Table};
 use super::{Memory, StoreError};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
-pub use file::{Opened, folders, open, open_seeded, open_stand_in, remove_if_unused, take_leases};
-use lease::Lease;
-use system::{HOLDER, Held, Mapping};
+pub use file::{Opened, folders, open, open_fallback, open_seeded, rejoin_all, remove_if_unused};
+use membership::Membership;
+use system::{HOLDER, Mapping, ShardGuard};
 
 pub const DEFAULT_BYTES: u64 = 48_000_000;
 /// No decision takes this long, so it is time to ask whether the holder is alive.
@@ -38,10 +38,10 @@ const STALLED: &str = "a process has stopped while it holds part of the shared s
 pub struct Shared {
     pub secret: Digest,
     /// Decides for this process while a shard is out of reach.
-    pub stand_in: Arc<Memory>,
+    pub fallback: Arc<Memory>,
     mapping: Mapping,
     boot_time: Micros,
-    lease: Lease,
+    membership: Membership,
     /// The lock word of a holder that was given up on, or zero, and its shard.
     stalled: (AtomicU64, AtomicUsize),
     /// So that this is logged only once.
@@ -56,7 +56,7 @@ impl Shared {
 
     /// Whether another process has it open.
     pub fn has_other_users(&self) -> io::Result<bool> {
-        self.lease.is_any_held_but(self.ensure_lease()?)
+        self.membership.is_any_held_but(self.ensure_member()?)
     }
 
     #[inline(always)]
@@ -64,16 +64,16 @@ impl Shared {
         self.mapping.atomics()[layout::lock(shard)].load(Relaxed)
     }
 
-    /// This process's lease. It takes one on opening the file, and again after a fork.
-    fn ensure_lease(&self) -> io::Result<u32> {
-        let take = || self.lease.take(&self.mapping.atomics()[layout::NEXT_LEASE]);
-        self.lease.number().map_or_else(take, Ok)
+    /// This process's membership. It takes one on opening the file, and again after a fork.
+    fn ensure_member(&self) -> io::Result<u32> {
+        let take = || self.membership.take(&self.mapping.atomics()[layout::NEXT_MEMBER]);
+        self.membership.number().map_or_else(take, Ok)
     }
 
     #[inline(always)]
     fn acquire(&self, shard: usize, seen: u64) -> Option<Table<Locked<'_>>> {
         let start = self.mapping.layout().shard(shard).start;
-        let held = self.mapping.acquire(shard, seen, self.lease.number()?)?;
+        let held = self.mapping.acquire(shard, seen, self.membership.number()?)?;
         Some(Table(Locked { held, shared: self, start }))
     }
 
@@ -109,7 +109,7 @@ impl Shards for Shared {
 
     /// Frees the shard if its holder has died, and fails if that one has stopped.
     fn watch(&self, Busy(shard): Busy, watchdog: &mut Watchdog) -> Result<(), StoreError> {
-        if let Err(error) = self.ensure_lease() {
+        if let Err(error) = self.ensure_member() {
             let why = format!("cannot lock the shared store: {error}");
             if !self.has_failed_to_lock.swap(true, Relaxed) {
                 self.notices.failed(why.clone());
@@ -130,7 +130,7 @@ impl Shards for Shared {
         }
 
         // A holder about whom nothing can be learned may be alive.
-        if !self.lease.is_alive((word >> 32) as u32).unwrap_or(true) {
+        if !self.membership.is_alive((word >> 32) as u32).unwrap_or(true) {
             if let Some(mut table) = self.acquire(shard, word)
                 && table.recover().is_none()
             {
@@ -167,7 +167,7 @@ impl Shards for Shared {
 }
 
 pub struct Locked<'a> {
-    held: Held<'a>,
+    held: ShardGuard<'a>,
     shared: &'a Shared,
     start: usize,
 }
@@ -190,7 +190,7 @@ impl Region for Locked<'_> {
             return false;
         }
         let words = self.start + from..self.start + to;
-        let through_the_file = || layout::reserve(&*self.shared.lease.file()?, words.clone());
+        let through_the_file = || layout::reserve(&*self.shared.membership.file()?, words.clone());
         self.shared.mapping.populate(words.clone()).unwrap_or_else(through_the_file).is_ok()
     }
 }

@@ -21,7 +21,7 @@ pub struct Mapping {
     layout: Layout,
 }
 
-/// The part of a lock word that names its holder's lease. The rest counts the releases.
+/// The part of a lock word that names its holder's membership. The rest counts the releases.
 pub const HOLDER: u64 = u64::MAX << 32;
 
 impl Mapping {
@@ -59,20 +59,20 @@ impl Mapping {
 
     /// Lends out a shard if its lock word is still `seen`: free, or held by a process that ended.
     #[inline(always)]
-    pub fn acquire(&self, shard: usize, seen: u64, lease: u32) -> Option<Held<'_>> {
+    pub fn acquire(&self, shard: usize, seen: u64, membership: u32) -> Option<ShardGuard<'_>> {
         assert!(shard < self.layout.shards);
         let [lock, time] = [0, 1].map(|word| &self.atomics()[layout::lock(shard) + word]);
         let range = self.layout.shard(shard);
-        lock.compare_exchange(seen, u64::from(lease) << 32 | seen & !HOLDER, Acquire, Relaxed)
+        lock.compare_exchange(seen, u64::from(membership) << 32 | seen & !HOLDER, Acquire, Relaxed)
             .ok()?;
         recent::catch_up_with(time);
         // SAFETY: the layout keeps shards apart and inside the mapping, and any bits are valid
-        // words. Every user of the file takes this lock first, and `Held` keeps it meanwhile.
+        // words. Every user of the file takes this lock first, and `ShardGuard` keeps it meanwhile.
         let words = unsafe {
             let start = self.map.as_mut_ptr().cast::<u64>().add(range.start);
             std::slice::from_raw_parts_mut(start, range.len())
         };
-        Some(Held { words, lock, time, released: u64::from((seen as u32).wrapping_add(1)) })
+        Some(ShardGuard { words, lock, time, released: u64::from((seen as u32).wrapping_add(1)) })
     }
 }
 
@@ -83,7 +83,7 @@ pub fn all_as_atomics(map: &MmapRaw) -> &[AtomicU64] {
     unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8) }
 }
 
-pub struct Held<'a> {
+pub struct ShardGuard<'a> {
     words: &'a mut [u64],
     lock: &'a AtomicU64,
     /// The last holder's time, which the next one must not be behind.
@@ -91,14 +91,14 @@ pub struct Held<'a> {
     released: u64,
 }
 
-impl Held<'_> {
+impl ShardGuard<'_> {
     #[inline(always)]
     pub fn words(&mut self) -> &mut [u64] {
         self.words
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for ShardGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         recent::leave_in(self.time);
@@ -192,7 +192,8 @@ mod os {
         lock.l_type = kind;
         lock.l_start = bytes.start as _;
         lock.l_len = (bytes.end - bytes.start) as _;
-        // SAFETY: the descriptor is open, and these commands only use the flock that they are given.
+        // SAFETY: the descriptor is open, and these commands only use the flock that they are
+        // given.
         match unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) } {
             -1 => Err(io::Error::last_os_error()),
             _ => Ok(lock),

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::file::{folders, lock_for_setup};
 use super::layout::{self, Found, Layout, VERSION};
-use super::{Shared, format_1, lease};
+use super::{Shared, format_1, membership};
 use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
 
@@ -82,7 +82,8 @@ impl Old<'_> {
         let shared =
             layout::attach(file, vec![path.into(), self.path.into()], layout, self.secret)?;
         let made_at = shared.mapping.atomics()[layout::MADE_AT].load(Relaxed) as Micros;
-        if made_at < clock::system_time() - KEEP_OLD_FILE_FOR && !lease::is_in_use(&self.file)? {
+        if made_at < clock::system_time() - KEEP_OLD_FILE_FOR && !membership::is_in_use(&self.file)?
+        {
             // This fails if they are in different folders, and then both stay.
             _ = fs::rename(path, self.path);
         }
@@ -96,7 +97,8 @@ impl Old<'_> {
         warnings: &mut Vec<String>,
     ) -> io::Result<Layout> {
         let old = layout::attach(self.file.try_clone()?, Vec::new(), self.layout, self.secret)?;
-        // The store keeps its size. The two formats round the same `max_memory` a little differently.
+        // The store keeps its size. The two formats round the same `max_memory` a little
+        // differently.
         let is_same_size = wanted.bytes().abs_diff(self.layout.bytes()) < self.layout.bytes() / 50;
         let layout = if is_same_size { wanted } else { Layout::within(self.layout.bytes()) };
         let (shards, was_damaged) = format_1::read(&old, layout.shards)?;

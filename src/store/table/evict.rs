@@ -30,7 +30,7 @@ pub struct Evicted {
 
 /// The order in which records are dropped, from the first to never.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
+enum Priority {
     Ordinary,
     Recent,
     Override,
@@ -46,7 +46,7 @@ struct Candidate {
     limit: u16,
     share: u16,
     last_access: u64,
-    standing: Standing,
+    priority: Priority,
 }
 
 impl Candidate {
@@ -65,7 +65,7 @@ struct Limit<'a> {
 
 impl<'a> Limit<'a> {
     fn of(records: &'a mut [Candidate]) -> Self {
-        let kept = records.iter().filter(|record| record.standing > Standing::Ordinary);
+        let kept = records.iter().filter(|record| record.priority > Priority::Ordinary);
         let floor = kept.map(|record| record.least_size).sum();
         Limit { size: records.iter().map(|record| record.size).sum(), floor, records }
     }
@@ -92,22 +92,23 @@ fn fair_share(limits: &[Limit], room: usize) -> usize {
 /// Marks the records of the last keys seen, as many as fit in most of `room`. `records` are in
 /// the order of their last accesses, the latest first.
 fn mark_recent(records: &mut [Candidate], room: usize) {
-    let overrides = records.iter().filter(|record| record.standing == Standing::Override);
+    let overrides = records.iter().filter(|record| record.priority == Priority::Override);
     let mut size: usize = overrides.map(|record| record.size).sum();
     let keys = records.chunk_by_mut(|one, other| one.last_access == other.last_access);
     for key in
-        keys.filter(|key| key[0].standing != Standing::Override).take(room / WORDS_FOR_A_RECENT_KEY)
+        keys.filter(|key| key[0].priority != Priority::Override).take(room / WORDS_FOR_A_RECENT_KEY)
     {
         size += key.iter().map(|record| record.least_size).sum::<usize>();
         if size > room - room / 16 {
             return;
         }
-        key.iter_mut().for_each(|record| record.standing = record.standing.max(Standing::Recent));
+        key.iter_mut().for_each(|record| record.priority = record.priority.max(Priority::Recent));
     }
 }
 
 impl<R: Region> Table<R> {
-    /// Brings the live records down to seven eighths of `room`, or as near as the recent keys allow.
+    /// Brings the live records down to seven eighths of `room`, or as near as the recent keys
+    /// allow.
     #[cold]
     pub(super) fn evict(&mut self, room: usize, now: Micros) -> Option<Evicted> {
         let mut records = self.candidates(now)?;
@@ -116,7 +117,7 @@ impl<R: Region> Table<R> {
         // Among equally used keys the newer half is spared, since its clients may still be at it.
         // Of the others the newest go first, so that a flood displaces only its own keys.
         let middle = records.get(records.len() / 2).map_or(0, |record| record.last_access);
-        records.sort_by_key(|it| (it.limit, it.standing, it.share, it.last_access > middle));
+        records.sort_by_key(|it| (it.limit, it.priority, it.share, it.last_access > middle));
 
         let by_limit = records.chunk_by_mut(|one, other| one.limit == other.limit);
         let mut limits: Vec<Limit> = by_limit.map(Limit::of).collect();
@@ -143,10 +144,10 @@ impl<R: Region> Table<R> {
                     limit: record.access().limit(),
                     share: record.usage().share(),
                     last_access: record.access().number(),
-                    standing: if record.is_override() {
-                        Standing::Override
+                    priority: if record.is_override() {
+                        Priority::Override
                     } else {
-                        Standing::Ordinary
+                        Priority::Ordinary
                     },
                 });
             }
@@ -163,7 +164,7 @@ impl<R: Region> Table<R> {
         // If keys are being dropped in any case, coarser logs would only hurt busy clients.
         if self.header(HAS_DROPPED) != 0 && limit.size > enough {
             let is_light =
-                |it: &Candidate| it.standing == Standing::Ordinary && it.share <= BARELY_USED;
+                |it: &Candidate| it.priority == Priority::Ordinary && it.share <= BARELY_USED;
             self.drop_keys(limit, is_light, allowance, evicted);
             if limit.size <= enough {
                 return self.refine(limit);
@@ -175,9 +176,9 @@ impl<R: Region> Table<R> {
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
         }
         if limit.size > enough {
-            self.drop_keys(limit, |it| it.standing == Standing::Ordinary, allowance, evicted);
+            self.drop_keys(limit, |it| it.priority == Priority::Ordinary, allowance, evicted);
             self.coarsen(limit, FINE_ENOUGH + 1..=COARSEST, enough, evicted)?;
-            self.drop_keys(limit, |it| it.standing == Standing::Recent, enough, evicted);
+            self.drop_keys(limit, |it| it.priority == Priority::Recent, enough, evicted);
         }
         Some(())
     }

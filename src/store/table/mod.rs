@@ -110,7 +110,8 @@ impl<R: Region> Table<R> {
         self.0.words().get(word).map_or(0, |word| *word as usize)
     }
 
-    /// Whether it needs a sweep before anything else: many records have expired, or it has no index.
+    /// Whether it needs a sweep before anything else: many records have expired, or it has no
+    /// index.
     #[inline(always)]
     pub fn is_due(&mut self, now: Micros) -> bool {
         self.0.words().get(SWEEP_AT).is_some_and(|due| now >= *due as Micros)

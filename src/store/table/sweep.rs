@@ -27,7 +27,7 @@ fn newcomers(records: usize) -> usize {
 
 /// The records that have yet to expire.
 #[derive(Default)]
-struct Census {
+struct Stats {
     records: usize,
     words: usize,
     has_coarse_logs: bool,
@@ -76,7 +76,7 @@ impl<R: Region> Table<R> {
     #[cold]
     pub fn sweep(&mut self, wanted: usize, now: Micros) -> Option<Evicted> {
         (self.header(END) <= self.0.words().len()).then_some(())?;
-        let mut live = self.census(now)?;
+        let mut live = self.stats(now)?;
         let index = index::words_for(live.records + newcomers(live.records));
         let can_grow = self.grow(HEADER_WORDS + live.words + index + 1 + wanted);
         let end = if can_grow { self.0.max_words() } else { self.header(END) };
@@ -89,7 +89,7 @@ impl<R: Region> Table<R> {
         let mut evicted = Evicted::default();
         if live.words + live.records + wanted > room - room / 16 {
             evicted = self.evict(room.saturating_sub(wanted), now)?;
-            live = self.census(now)?;
+            live = self.stats(now)?;
         } else if live.has_coarse_logs {
             live.has_coarse_logs = !self.restore_precision(room / 2, now)?;
         }
@@ -110,8 +110,8 @@ impl<R: Region> Table<R> {
         Some(evicted)
     }
 
-    fn census(&mut self, now: Micros) -> Option<Census> {
-        let mut live = Census::default();
+    fn stats(&mut self, now: Micros) -> Option<Stats> {
+        let mut live = Stats::default();
         self.for_each(|_, mut record| {
             if record.usage().expires() > now {
                 live.records += 1;

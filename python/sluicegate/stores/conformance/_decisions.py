@@ -45,7 +45,7 @@ def clock() -> ManualClock:
 
 @pytest.fixture
 def options(store: object, name: str, clock: ManualClock) -> dict[str, Any]:
-    """A stand-in would pass every test, so a failure has to raise."""
+    """A fallback would pass every test, so a failure has to raise."""
     return {"store": store, "name": name, "clock": clock, "on_error": "raise"}
 
 

@@ -11,7 +11,7 @@ const BYTES_IN_A_GENERATION: usize = 8 << 20;
 const OVERHEAD: usize = 200;
 
 #[derive(Default)]
-pub struct Sighting {
+pub struct CachedRow {
     pub row: Option<Row>,
     /// The uptime at which this version was first seen.
     pub first_seen: Micros,
@@ -19,7 +19,7 @@ pub struct Sighting {
     pub pressure: Micros,
 }
 
-impl Sighting {
+impl CachedRow {
     pub fn see(&mut self, row: Option<Row>) {
         if version_of(&row) != version_of(&self.row) {
             self.first_seen = clock::uptime();
@@ -34,23 +34,23 @@ impl Sighting {
 
 /// When the newer generation is full, the keys that were not used during it are forgotten.
 #[derive(Default)]
-pub struct Sightings {
-    newer: HashMap<Digest, Sighting>,
-    older: HashMap<Digest, Sighting>,
+pub struct RowCache {
+    newer: HashMap<Digest, CachedRow>,
+    older: HashMap<Digest, CachedRow>,
     newer_bytes: usize,
 }
 
-impl Sightings {
-    pub fn take(&mut self, key: Digest) -> Sighting {
+impl RowCache {
+    pub fn take(&mut self, key: Digest) -> CachedRow {
         let newer = self.newer.remove(&key).inspect(|taken| self.newer_bytes -= taken.bytes());
         newer.or_else(|| self.older.remove(&key)).unwrap_or_default()
     }
 
     /// Returns what was forgotten, to be dropped with no lock held.
-    pub fn keep(&mut self, key: Digest, sighting: Sighting) -> Option<HashMap<Digest, Sighting>> {
-        sighting.row.as_ref()?;
-        self.newer_bytes += sighting.bytes();
-        self.newer.insert(key, sighting);
+    pub fn keep(&mut self, key: Digest, cached: CachedRow) -> Option<HashMap<Digest, CachedRow>> {
+        cached.row.as_ref()?;
+        self.newer_bytes += cached.bytes();
+        self.newer.insert(key, cached);
         (self.newer_bytes >= BYTES_IN_A_GENERATION).then(|| {
             self.newer_bytes = 0;
             std::mem::replace(&mut self.older, std::mem::take(&mut self.newer))
@@ -65,15 +65,15 @@ mod tests {
     #[test]
     fn a_flood_of_keys_is_bounded_and_a_busy_key_outlasts_it() {
         let row = Some(Row { value: vec![0; 1000], version: Vec::new() });
-        let sighting = || Sighting { row: row.clone(), ..Sighting::default() };
-        let (mut sightings, busy) = (Sightings::default(), Digest::new(1, 0));
-        sightings.keep(busy, sighting());
+        let cached = || CachedRow { row: row.clone(), ..CachedRow::default() };
+        let (mut row_cache, busy) = (RowCache::default(), Digest::new(1, 0));
+        row_cache.keep(busy, cached());
         for nth in 0..50_000 {
-            sightings.keep(Digest::new(0, nth), sighting());
-            let known = sightings.take(busy);
+            row_cache.keep(Digest::new(0, nth), cached());
+            let known = row_cache.take(busy);
             assert!(known.row.is_some());
-            sightings.keep(busy, known);
+            row_cache.keep(busy, known);
         }
-        assert!((sightings.newer.len() + sightings.older.len()) * 1000 < 2 * BYTES_IN_A_GENERATION);
+        assert!((row_cache.newer.len() + row_cache.older.len()) * 1000 < 2 * BYTES_IN_A_GENERATION);
     }
 }

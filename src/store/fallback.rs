@@ -25,12 +25,12 @@ impl Store {
         action: Action,
         charges: &[Charge],
     ) -> Result<Outcomes, StoreError> {
-        self.meters.iter().for_each(|meters| meters.note_error());
+        self.metrics.iter().for_each(|metrics| metrics.note_error());
         if matches!(action, Action::Hold(_) | Action::Each(_)) {
             leases::change_holder();
         }
         let rules = charges.iter().flat_map(|charge| charge.rules);
-        let unknown = Outcome { stood_in: true, ..Outcome::default() };
+        let unknown = Outcome { degraded: true, ..Outcome::default() };
         Ok(match (self.on_error, action) {
             // The charge is out of reach, and expires by itself.
             (_, Action::Each(_)) => Outcomes::new(),
@@ -41,13 +41,13 @@ impl Store {
             (OnError::Deny, _) => rules
                 .map(|_| Outcome { retry_after: SECOND, reset_after: SECOND, ..unknown })
                 .collect(),
-            (OnError::Local, _) => self.stand_in(action, charges)?,
+            (OnError::Local, _) => self.apply_to_fallback(action, charges)?,
         })
     }
 
-    /// Applies the action to the local store that stands in for this one.
+    /// Applies the action to the local store that is this one's fallback.
     #[cold]
-    pub(super) fn stand_in(
+    pub(super) fn apply_to_fallback(
         &self,
         action: Action,
         charges: &[Charge],
@@ -58,8 +58,8 @@ impl Store {
         }
         let backend = match self.backend.current() {
             Current::Memory(_) => self.backend.clone(),
-            Current::Shared(shared) => Backend::Memory(shared.stand_in.clone()),
-            Current::Remote(remote) => remote.stand_in.clone(),
+            Current::Shared(shared) => Backend::Memory(shared.fallback.clone()),
+            Current::Remote(remote) => remote.fallback.clone(),
         };
         let store = Store { backend, ..self.clone() };
         // A remote store's digests are no secret, so clients could crowd them into one shard.
@@ -70,15 +70,15 @@ impl Store {
             charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();
         let mut outcomes = Outcomes::new();
         match action {
-            // To the stand-in, these orders are its own.
+            // To the fallback, these orders are its own.
             Action::Each(orders) => {
                 let own: Vec<Order> =
-                    orders.iter().map(|order| Order { stood_in: false, ..*order }).collect();
+                    orders.iter().map(|order| Order { degraded: false, ..*order }).collect();
                 store.apply(Action::Each(&own), &charges, &mut outcomes)?
             }
             _ => store.apply(action, &charges, &mut outcomes)?,
         };
-        outcomes.iter_mut().for_each(|outcome| outcome.stood_in = true);
+        outcomes.iter_mut().for_each(|outcome| outcome.degraded = true);
         Ok(outcomes)
     }
 }

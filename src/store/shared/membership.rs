@@ -1,8 +1,10 @@
-//! This process's hold on a store's file: a descriptor, and a lease that shows that it is alive.
+//! This process's hold on a store's file: a descriptor, and a membership that shows that it is
+//! alive.
 //!
-//! A lease is a number, and a file lock on the byte of that number. The kernel drops the lock when
-//! the process ends, however it ends. It also drops it when the app closes any descriptor of the
-//! file, so on Linux a second lock is kept by a mapping, which closing descriptors does not affect.
+//! A membership is a number, and a file lock on the byte of that number. The kernel drops the lock
+//! when the process ends, however it ends. It also drops it when the app closes any descriptor of
+//! the file, so on Linux a second lock is kept by a mapping, which closing descriptors does not
+//! affect.
 
 use std::fs::File;
 use std::io;
@@ -17,16 +19,16 @@ use crate::store::lock::{Striped, generation};
 
 /// File locks go on bytes far past the end of the data. This one is held to open or remove a file.
 pub const SETUP: u64 = 1 << 40;
-const LEASES: u64 = 2 << 40;
-const MAPPED_LEASES: u64 = LEASES + (1 << 32);
-const ALL_LEASES: Range<u64> = LEASES..3 << 40;
-/// No process ever has this lease.
+const MEMBERS: u64 = 2 << 40;
+const MAPPED_MEMBERS: u64 = MEMBERS + (1 << 32);
+const ALL_MEMBERS: Range<u64> = MEMBERS..3 << 40;
+/// No process ever has this membership.
 pub const DEAD: u32 = u32::MAX;
 
-pub struct Lease {
+pub struct Membership {
     /// Where the file can be opened again.
     paths: Vec<PathBuf>,
-    /// The lease's number, below the generation of the process that took it.
+    /// The membership's number, below the generation of the process that took it.
     number: AtomicU64,
     open: Striped<Open>,
 }
@@ -36,19 +38,19 @@ struct Open {
     mapped_lock: Option<MappedLock>,
 }
 
-/// Whether any process has a lease on the file.
+/// Whether any process is a member of the file.
 pub fn is_in_use(file: &File) -> io::Result<bool> {
-    system::is_claimed(file, ALL_LEASES)
+    system::is_claimed(file, ALL_MEMBERS)
 }
 
-impl Lease {
+impl Membership {
     /// It has no number until `take` is called.
-    pub fn new(file: File, paths: Vec<PathBuf>) -> Lease {
+    pub fn new(file: File, paths: Vec<PathBuf>) -> Membership {
         let open = Open { file: Checked::new(file).into(), mapped_lock: None };
-        Lease { paths, number: 0.into(), open: Striped::new(0, open) }
+        Membership { paths, number: 0.into(), open: Striped::new(0, open) }
     }
 
-    /// `None` in a forked child, until it takes a lease of its own.
+    /// `None` in a forked child, until it takes a membership of its own.
     #[inline(always)]
     pub fn number(&self) -> Option<u32> {
         let number = self.number.load(Relaxed);
@@ -66,8 +68,8 @@ impl Lease {
                 }
                 let (file, next) = (self.checked(open)?, counter.fetch_add(1, Relaxed) as u32);
                 if next != 0 && next != DEAD && !is_held(&file, next)? {
-                    open.mapped_lock = MappedLock::new(&file, MAPPED_LEASES + u64::from(next));
-                    if system::try_claim(&file, LEASES + u64::from(next))? {
+                    open.mapped_lock = MappedLock::new(&file, MAPPED_MEMBERS + u64::from(next));
+                    if system::try_claim(&file, MEMBERS + u64::from(next))? {
                         self.number.store(u64::from(generation()) << 32 | u64::from(next), Relaxed);
                     }
                 }
@@ -75,15 +77,15 @@ impl Lease {
         })
     }
 
-    /// Whether the process that took the lease `number` is still there. It may be this one.
+    /// Whether the process that took the membership `number` is still there. It may be this one.
     pub fn is_alive(&self, number: u32) -> io::Result<bool> {
         Ok(self.number() == Some(number) || is_held(&*self.file()?, number)?)
     }
 
     pub fn is_any_held_but(&self, number: u32) -> io::Result<bool> {
-        let [own, mapped] = [LEASES, MAPPED_LEASES].map(|first| first + u64::from(number));
+        let [own, mapped] = [MEMBERS, MAPPED_MEMBERS].map(|first| first + u64::from(number));
         let file = self.file()?;
-        let others = [LEASES..own, own + 1..mapped, mapped + 1..ALL_LEASES.end];
+        let others = [MEMBERS..own, own + 1..mapped, mapped + 1..ALL_MEMBERS.end];
         others
             .into_iter()
             .try_fold(false, |any, bytes| Ok(any || system::is_claimed(&file, bytes)?))
@@ -101,7 +103,7 @@ impl Lease {
                 io::Error::other("the app has closed its descriptor, and its file is gone")
             })?;
             if let Some(number) = self.number() {
-                system::try_claim(&file, LEASES + u64::from(number))?;
+                system::try_claim(&file, MEMBERS + u64::from(number))?;
             }
             open.file = Checked::new(file).into();
         }
@@ -113,5 +115,5 @@ fn is_held(file: &File, number: u32) -> io::Result<bool> {
     let is_claimed = |first: u64| {
         system::is_claimed(file, first + u64::from(number)..first + u64::from(number) + 1)
     };
-    Ok(is_claimed(LEASES)? || is_claimed(MAPPED_LEASES)?)
+    Ok(is_claimed(MEMBERS)? || is_claimed(MAPPED_MEMBERS)?)
 }

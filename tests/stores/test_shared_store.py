@@ -305,7 +305,7 @@ def test_an_old_store_with_no_room_beside_it_is_copied_to_the_temporary_folder(t
     code = f"""
 import os, zipfile, sluicegate
 with open("/dev/shm/sluicegate-0-old", "wb", opener=lambda *it: os.open(*it, 0o600)) as file:
-    file.write(zipfile.ZipFile("{Path(__file__).parent}/formats/shared-1-full.zip").read("store"))
+    file.write(zipfile.ZipFile("{Path(__file__).parents[1]}/formats/shared-1-full.zip").read("store"))
 options = dict(store="shared://old", name="x", clock=sluicegate.ManualClock({START}))
 for key in (0, -1, -1):
     print(sluicegate.Limiter("1/day", algorithm="fixed-window", **options).allow(key))

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.database_servers import KINDS, on, on_each, over_a_network
+from support.programs import HOLD_SLOTS
 from support.redis_servers import Proxy
 from support.servers import wait_for
 from support.web import FastAPI, Flask, admitted, view
-from test_reservations import HOLD
 
 from sluicegate import Limiter
 from sluicegate.keys import everyone
@@ -141,7 +141,9 @@ def test_a_killed_process_loses_its_slots_and_a_live_one_does_not(lasting_databa
     with contextlib.ExitStack() as stack:
         for limiter in limiters:
             stack.enter_context(limiter.reserve())
-        holder = stack.enter_context(subprocess.Popen([sys.executable, "-c", HOLD, *urls], **pipes))
+        holder = stack.enter_context(
+            subprocess.Popen([sys.executable, "-c", HOLD_SLOTS, *urls], **pipes)
+        )
         holder.stdout.readline()
         holder.kill()
         assert {limiter.peek().remaining for limiter in limiters} == {1}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture(params=["redis", "database"])

@@ -14,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 from support.database_servers import KINDS
+from support.programs import HOLD_SLOTS
 from support.servers import wait_for
-from test_conformance import each_algorithm
 
 from sluicegate import FixedWindow, Limiter, RateLimitExceeded, TokenBucket
+from sluicegate.stores.conformance import each_algorithm
 
 
 @pytest.fixture
@@ -192,14 +193,6 @@ def test_a_flood_does_not_evict_a_held_slot(shared_url):
         assert slots.peek().remaining == 99
 
 
-HOLD = """
-import sluicegate, sys
-held = [sluicegate.Limiter("3 concurrent", store=url, name="x").reserve() for url in sys.argv[1:]]
-print(flush=True)
-sys.stdin.read()
-"""
-
-
 def test_a_killed_process_loses_its_slots_and_a_live_one_does_not(shared_url, redis_url, lasting):
     """Leases run on real time, so this one waits for them."""
     client = redis.Redis("127.0.0.1", lasting("redis").port)
@@ -207,7 +200,7 @@ def test_a_killed_process_loses_its_slots_and_a_live_one_does_not(shared_url, re
     limiters = [Limiter("3 concurrent", store=store, name="x") for store in stores]
     held = [limiter.reserve() for limiter in limiters]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLD, *stores[:2]], **pipes) as holder:
+    with subprocess.Popen([sys.executable, "-c", HOLD_SLOTS, *stores[:2]], **pipes) as holder:
         holder.stdout.readline()
         holder.kill()
     # A reservation that is dropped and never left comes back the same way.
@@ -247,7 +240,7 @@ def test_a_holder_that_was_paused_past_its_lease_takes_its_slot_back(
     def free():
         return {limiter.peek().remaining for limiter in limiters}
 
-    code = HOLD + "for reservation in held: reservation.release()"
+    code = HOLD_SLOTS + "for reservation in held: reservation.release()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, *stores], **pipes) as holder:
         holder.stdout.readline()

@@ -20,7 +20,7 @@ MADE_AT, LOCKS, FIRST_SHARD = 96, 4096, 8192
 @pytest.fixture
 def plant(path):
     def plant(sample):
-        with zipfile.ZipFile(Path(__file__).parent / f"formats/{sample}.zip") as archive:
+        with zipfile.ZipFile(Path(__file__).parents[1] / f"formats/{sample}.zip") as archive:
             path.write_bytes(archive.read("store"))
         path.chmod(0o600)
 

@@ -19,7 +19,7 @@ const ENTRY_HEAD: usize = 3;
 /// Each counter has a cache line to itself.
 const ALIGNMENT: usize = 8;
 
-pub struct Board {
+pub struct Registry {
     map: MmapRaw,
     /// The store whose file it is in, unless it is this process's own.
     shared: Option<Arc<Shared>>,
@@ -27,8 +27,8 @@ pub struct Board {
 
 #[derive(Clone)]
 pub enum Counter {
-    OnBoard(Arc<Board>, usize),
-    /// The board was full.
+    Registered(Arc<Registry>, usize),
+    /// The registry was full.
     Apart(Arc<AtomicU64>),
 }
 
@@ -38,7 +38,7 @@ impl std::ops::Deref for Counter {
     #[inline]
     fn deref(&self) -> &AtomicU64 {
         match self {
-            Counter::OnBoard(board, at) => &board.words()[*at],
+            Counter::Registered(registry, at) => &registry.words()[*at],
             Counter::Apart(value) => value,
         }
     }
@@ -53,15 +53,15 @@ fn head_of(name: &[u8]) -> usize {
     1 + Digest::new(0, 0).of(&Key::text(name)).1 as usize % (FIRST_ENTRY - 1)
 }
 
-impl Board {
-    pub fn private() -> io::Result<Board> {
-        Ok(Board { map: MmapMut::map_anon(WORDS * 8)?.into(), shared: None })
+impl Registry {
+    pub fn private() -> io::Result<Registry> {
+        Ok(Registry { map: MmapMut::map_anon(WORDS * 8)?.into(), shared: None })
     }
 
-    pub fn of(shared: &Arc<Shared>) -> io::Result<Board> {
-        // Taking a lease later could end the set-up lock while it is needed.
-        shared.ensure_lease()?;
-        let (file, start) = (&**shared.lease.file()?, start(shared));
+    pub fn of(shared: &Arc<Shared>) -> io::Result<Registry> {
+        // Becoming a member later could end the set-up lock while it is needed.
+        shared.ensure_member()?;
+        let (file, start) = (&**shared.membership.file()?, start(shared));
         let end = (start + WORDS) as u64 * 8;
         file::while_locked_for_setup(file, || match file.metadata()?.len() < end {
             true => {
@@ -70,7 +70,7 @@ impl Board {
             false => Ok(()),
         })?;
         let map = MmapOptions::new().offset(start as u64 * 8).len(WORDS * 8).map_raw(file)?;
-        Ok(Board { map, shared: Some(shared.clone()) })
+        Ok(Registry { map, shared: Some(shared.clone()) })
     }
 
     #[inline]
@@ -97,7 +97,7 @@ impl Board {
     /// The counter of this name, which starts at zero.
     pub fn counter(self: &Arc<Self>, name: &str) -> Counter {
         match self.find_or_add(name.as_bytes()) {
-            Some(at) => Counter::OnBoard(self.clone(), at),
+            Some(at) => Counter::Registered(self.clone(), at),
             None => Counter::Apart(Arc::default()),
         }
     }
@@ -126,7 +126,7 @@ impl Board {
         let entry = self.words().get(at..at + len)?;
         if let Some(shared) = &self.shared {
             let words = start(shared) + at..start(shared) + at + len;
-            layout::reserve(shared.lease.file().ok()?.as_ref(), words).ok()?;
+            layout::reserve(shared.membership.file().ok()?.as_ref(), words).ok()?;
         }
         entry[2].store(name_len.into(), Relaxed);
         for (word, bytes) in entry[ENTRY_HEAD..].iter().zip(name.chunks(8)) {
@@ -154,20 +154,21 @@ mod tests {
 
     #[test]
     fn damage_that_loops_every_chain_is_not_followed_round() {
-        let board = Arc::new(Board::private().unwrap());
-        board.words()[..1024].iter().for_each(|word| word.store(FIRST_ENTRY as u64, Relaxed));
-        assert!(board.read("").len() <= WORDS / ALIGNMENT / 64);
-        board.counter("a b").fetch_add(1, Relaxed);
-        assert_eq!(board.read("a "), [("b".into(), 1)]);
+        let registry = Arc::new(Registry::private().unwrap());
+        registry.words()[..1024].iter().for_each(|word| word.store(FIRST_ENTRY as u64, Relaxed));
+        assert!(registry.read("").len() <= WORDS / ALIGNMENT / 64);
+        registry.counter("a b").fetch_add(1, Relaxed);
+        assert_eq!(registry.read("a "), [("b".into(), 1)]);
     }
 
     #[test]
     fn threads_that_add_the_same_names_get_the_same_counters() {
-        let board = Arc::new(Board::private().unwrap());
-        let count =
-            || (0..3000).for_each(|n| _ = board.counter(&format!("a {n}")).fetch_add(1, Relaxed));
+        let registry = Arc::new(Registry::private().unwrap());
+        let count = || {
+            (0..3000).for_each(|n| _ = registry.counter(&format!("a {n}")).fetch_add(1, Relaxed))
+        };
         std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(count)));
-        let readings = board.read("a ");
+        let readings = registry.read("a ");
         assert_eq!(readings.len(), 3000);
         assert!(readings.iter().all(|(_, count)| *count == 4));
     }

@@ -13,7 +13,7 @@ import pytest
 def start(request, serve):
     environment = os.environ | {"SLUICEGATE_STORE": request.getfixturevalue(f"{request.param}_url")}
     command = "uvicorn saas:app --port {port} --workers 4 --no-access-log"
-    return lambda: serve(command, cwd=Path(__file__).parent.parent / "examples", env=environment)
+    return lambda: serve(command, cwd=Path(__file__).parents[2] / "examples", env=environment)
 
 
 @pytest.fixture

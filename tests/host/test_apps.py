@@ -297,7 +297,7 @@ def test_a_server_that_started_on_release_0_1_keeps_its_store(folder):
         from sluicegate.flask import Gate
 
         name = f"running-app-1.4026531836.{process.name_of(os.getpid())}"
-        monitor = _native.Monitor(_native.Store(store=f"shared://{name}"), _native.Board(), "")
+        monitor = _native.Monitor(_native.Store(store=f"shared://{name}"), _native.Registry(), "")
         for nth, rate in enumerate(["7/hour", "8/hour"]):
             identity = (__file__, "", "site", nth), "login"
             budget = _native.Budget(monitor, _native.HttpOptions(None, ()), identity, label="")
