@@ -28,36 +28,64 @@ impl Clock {
             Clock::Given(time) => time.now(),
         }
     }
+
+    /// The caller's time, if the clock is the caller's.
+    pub fn given(&self) -> Option<Micros> {
+        match self {
+            Clock::Steady => None,
+            Clock::Given(time) => Some(time.now()),
+        }
+    }
+
+    /// A time to measure durations by.
+    pub fn stopwatch(&self) -> Micros {
+        self.given().unwrap_or_else(uptime)
+    }
+
+    /// The clock, if waiters move it on in place of a sleep.
+    pub fn manual(&self) -> Option<&GivenTime> {
+        match self {
+            Clock::Given(time) if time.is_manual => Some(time),
+            _ => None,
+        }
+    }
 }
 
 /// A time that the caller moves. It counts nanoseconds, so that three thirds make a second.
 #[derive(Default)]
-pub struct GivenTime(AtomicI64);
+pub struct GivenTime {
+    nanos: AtomicI64,
+    is_manual: bool,
+}
 
 impl GivenTime {
+    pub fn manual() -> GivenTime {
+        GivenTime { is_manual: true, ..GivenTime::default() }
+    }
+
     #[inline]
     pub fn now(&self) -> Micros {
-        self.0.load(Relaxed).saturating_add(500).div_euclid(1000)
+        self.nanos.load(Relaxed).saturating_add(500).div_euclid(1000)
     }
 
     /// Returns false, and stays put, if that would leave the years 1678 to 2262.
     pub fn advance(&self, nanos: i64) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
+        self.nanos.fetch_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
     }
 
     /// Moves on to `time`, unless it is past that already. False if it is out of range.
     pub fn advance_to(&self, time: Micros) -> bool {
-        time.checked_mul(1000).map(|nanos| self.0.fetch_max(nanos, Relaxed)).is_some()
+        time.checked_mul(1000).map(|nanos| self.nanos.fetch_max(nanos, Relaxed)).is_some()
     }
 
     /// Follows another clock. A reading that lost a race with a later one is not a step back.
     pub fn follow<E>(&self, read_nanos: impl FnOnce() -> Result<i64, E>) -> Result<(), E> {
-        let before = self.0.load(Relaxed);
+        let before = self.nanos.load(Relaxed);
         let reading = read_nanos()?;
         if reading < before {
-            self.0.store(reading, Relaxed);
+            self.nanos.store(reading, Relaxed);
         } else {
-            self.0.fetch_max(reading, Relaxed);
+            self.nanos.fetch_max(reading, Relaxed);
         }
         Ok(())
     }

@@ -84,3 +84,8 @@ impl Outcome {
         (self.fits, Reverse(self.retry_after), self.remaining, Reverse(self.reset_after))
     }
 }
+
+/// The outcome that speaks for them all, and its place among them.
+pub fn decisive(outcomes: &[Outcome]) -> Option<(usize, Outcome)> {
+    outcomes.iter().copied().enumerate().min_by_key(|(_, outcome)| outcome.slack())
+}

@@ -34,6 +34,15 @@ pub fn parse(rate: &str, algorithm: Kind) -> Result<Vec<Rule>, String> {
     Ok(rules)
 }
 
+/// Rules for a reset or an override, which concern all of a key's rules, so that any will do.
+pub fn any() -> std::sync::Arc<[Rule]> {
+    parse("1/second", Kind::SlidingLog).expect("it is a valid rate").into()
+}
+
+pub fn are_alike(one: &[Rule], other: &[Rule]) -> bool {
+    one.len() == other.len() && one.iter().all(|rule| other.contains(rule))
+}
+
 pub fn has_slots(rules: &[Rule]) -> bool {
     rules.iter().any(|rule| rule.kind == Kind::Concurrent)
 }

@@ -1,5 +1,6 @@
 """Rate limiting for Python, with a Rust core."""
 
+from sluicegate import _hooks, _native
 from sluicegate._host import program as _program
 from sluicegate._native import (
     Adaptive,
@@ -35,4 +36,5 @@ __all__ = [
     "__version__",
 ]
 
+_native.set_hooks(_hooks)
 _program.install()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sluicegate._errands import call, finishing, in_thread
-from sluicegate._waiting import wait_async
+from sluicegate._drive.awaiting import Background, Lazy, drive_async, finish_async
+from sluicegate._drive.pipelines import in_thread
+from sluicegate._host import copies
 
 if TYPE_CHECKING:
     from sluicegate._native import Decision, Limiter, Reservation, _Key, _Timeout
@@ -26,21 +28,21 @@ class AsyncLimiter:
         self._is_remote = is_remote
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from sluicegate._host import copies
-
         return copies.reduce_aio(self._limiter, self._class)
 
     async def consume(self, tokens: float = 1, key: _Key | None = None, **alias: float) -> bool:
         """Spends the tokens if they fit. `tokens_to_consume=` is another spelling."""
         if alias:
-            given = () if tokens == 1 else (tokens,)
-            return await call(self._limiter.consume, *given, key=key, **alias)
-        consume = self._limiter.consume
-        return await call(consume, tokens, key) if self._is_remote else consume(tokens, key)
+            tokens = self._limiter._tokens_of(*(() if tokens == 1 else (tokens,)), **alias)
+        if self._is_remote:
+            return await drive_async(self._limiter._start_taking(tokens, key))
+        return self._limiter.consume(tokens, key)
 
     async def allow(self, key: _Key | None = None) -> bool:
         """Spends one token for this key if it fits."""
-        return await call(self._limiter.allow, key) if self._is_remote else self._limiter.allow(key)
+        if self._is_remote:
+            return await drive_async(self._limiter._start_taking(1, key))
+        return self._limiter.allow(key)
 
     is_allowed = allow
 
@@ -51,54 +53,48 @@ class AsyncLimiter:
 
     async def decide(self, tokens: float = 1, key: _Key | None = None) -> Decision:
         """`consume`, with the details."""
-        decide = self._limiter.decide
-        return await call(decide, tokens, key) if self._is_remote else decide(tokens, key)
+        if self._is_remote:
+            return await drive_async(self._limiter._start_deciding(tokens, key))
+        return self._limiter.decide(tokens, key)
 
     async def peek(self, tokens: float = 1, key: _Key | None = None) -> Decision:
         """Says whether the tokens would fit. Spends nothing."""
-        peek = self._limiter.peek
-        return await call(peek, tokens, key) if self._is_remote else peek(tokens, key)
+        if self._is_remote:
+            return await drive_async(self._limiter._start_peeking(tokens, key))
+        return self._limiter.peek(tokens, key)
 
     async def acquire(
         self, tokens: float = 1, key: _Key | None = None, timeout: _Timeout = None
     ) -> bool:
         """Waits its turn, and spends the tokens. False at once if the turn lies past `timeout`."""
-        waiter = self._limiter._acquiring(tokens, key, timeout)
-        return waiter is None or await wait_async(waiter, self._is_remote)
+        started: Any = self._limiter._start_acquiring(tokens, key, timeout)
+        return started is True or await drive_async(started)
 
     def reserve(
         self, tokens: float = 1, key: _Key | None = None, timeout: _Timeout = 0
     ) -> Reserving:
         """Takes the tokens and any slot, or raises `RateLimitExceeded`. Await it, or enter it."""
-        return Reserving(self._reserve(tokens, key, timeout))
+        return Reserving(partial(self._reserve, tokens, key, timeout))
 
     async def _reserve(
         self, tokens: float, key: _Key | None, timeout: _Timeout
     ) -> AsyncReservation:
-        if waiter := self._limiter._reserving(tokens, key, timeout):
-            await wait_async(waiter, self._is_remote)
-            return AsyncReservation(waiter.reservation(), self._is_remote)
-        if not self._is_remote:
-            return AsyncReservation(self._limiter.reserve(tokens, key, timeout), False)
-        reserving = call(self._limiter.reserve, tokens, key, timeout)
-        reservation = await finishing(reserving, lambda taken: call(taken.release))
-        return AsyncReservation(reservation, True)
+        started = self._limiter._start_reserving(tokens, key, timeout)
+        return AsyncReservation(await drive_async(started))
 
     async def reset(self, key: _Key | None = None) -> None:
         """Forgets this key's usage."""
-        await call(self._limiter.reset, key)
+        await finish_async(self._limiter._start_resetting(key))
 
     async def override(self, key: _Key | None, rate: str | None) -> None:
         """Gives one key its own rate in every process. `None` ends that."""
-        await call(self._limiter.override, key, rate)
+        await finish_async(self._limiter._start_overriding(key, rate))
 
     async def __aenter__(self) -> None:
-        if self._entered is not None:
-            self._entered.append(await self._reserve(1, None, None))
-        elif (waiter := self._limiter._acquiring(1, None, None)) and not await wait_async(
-            waiter, self._is_remote
-        ):
-            waiter.reservation()  # Raises, with the decision.
+        if (started := self._limiter._start_entering()) is not True:
+            reservation = await drive_async(started)
+            if self._entered is not None:
+                self._entered.append(AsyncReservation(reservation))
 
     async def __aexit__(self, *_exception: object) -> None:
         if self._entered is not None:
@@ -106,23 +102,33 @@ class AsyncLimiter:
 
 
 class AsyncReservation:
-    """A `Reservation` whose methods are awaited."""
+    """A `Reservation` that never blocks the event loop."""
 
-    def __init__(self, reservation: Reservation, is_remote: bool) -> None:
+    def __init__(self, reservation: Reservation) -> None:
         self._reservation = reservation
-        self._is_remote = is_remote
+        self._settling: Background | None = None
         self.decision = reservation.decision
 
-    async def settle(self, actual: float) -> None:
-        """Books the true cost: a debt if it is more than was reserved, and else a refund."""
-        await self._book(call(self._reservation.settle, actual))
+    def settle(self, actual: float) -> Lazy[None]:
+        """Books the true cost: a debt if it is more than was reserved, and else a refund.
+
+        It counts whether or not it is awaited. Awaiting it, or leaving the block, waits until the
+        store has it.
+        """
+        if task := self._reservation._start_settling(actual):
+            self._settling = Background(task)
+        return Lazy(self._settled)
+
+    async def _settled(self) -> None:
+        if self._settling is not None:
+            await self._settling.result()
 
     async def release(self) -> None:
         """Frees the concurrency slots, as leaving an `async with` block does."""
-        await self._book(call(self._reservation.release))
-
-    async def _book(self, booking: Coroutine[Any, Any, None]) -> None:
-        await (finishing(booking) if self._is_remote else booking)
+        try:
+            await self._settled()
+        finally:
+            await finish_async(self._reservation._start_releasing())
 
     async def __aenter__(self) -> AsyncReservation:
         return self
@@ -131,26 +137,11 @@ class AsyncReservation:
         await self.release()
 
 
-class Reserving(Coroutine[Any, Any, AsyncReservation]):
+class Reserving(Lazy[AsyncReservation]):
     """A coroutine that `async with` also takes."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, AsyncReservation]) -> None:
-        self._coroutine = coroutine
-
-    def send(self, value: Any) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *exception: Any) -> Any:
-        return self._coroutine.throw(*exception)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    def __await__(self) -> Generator[Any, None, AsyncReservation]:
-        return self._coroutine.__await__()
-
     async def __aenter__(self) -> AsyncReservation:
-        self._entered = await self._coroutine
+        self._entered = await self._function()
         return self._entered
 
     async def __aexit__(self, *_exception: object) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from sluicegate._gate.asgi import (
+    AsgiAdmission,
     AsgiApp,
     AsgiGate,
-    AsgiVisit,
     Receive,
     Scope,
     Send,
@@ -26,8 +26,8 @@ class Gate(PathGate[AsgiApp], AsgiGate[AsgiApp]):
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
         path = path_of(scope, scope.get("root_path", ""))
-        visit = scope["sluicegate"] = AsgiVisit(True, send)
-        visit.plan = self._plan(path, method_of(scope))
+        admission = scope["sluicegate"] = AsgiAdmission(True, send)
+        admission.plan = self._plan(path, method_of(scope))
         if scope["type"] == "websocket":
-            visit.message_plan = self._plan(path, MESSAGE)
-        return await serve(visit, self.app, scope, receive, visit.send)
+            admission.message_plan = self._plan(path, MESSAGE)
+        return await serve(admission, self.app, scope, receive, admission.send)

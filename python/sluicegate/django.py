@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar, Token
 from functools import partial
 from itertools import accumulate
 from typing import Any, cast
@@ -12,30 +12,29 @@ from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefuncti
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_started
 from django.http import HttpResponse
+from django.http.response import ResponseHeaders
 from django.urls import URLResolver
 from django.views import View
 
-from sluicegate._errands import without_waiting
+from sluicegate._drive.awaiting import drive_async
+from sluicegate._drive.blocking import drive
 from sluicegate._gate import marks
-from sluicegate._gate.limit import PREFLIGHT, Limit, is_preflight, result_of
-from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Route, Stage
+from sluicegate._gate.admission import Admission
+from sluicegate._gate.limit import PREFLIGHT, Limit, awaited, is_preflight, result_of
+from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Route
 from sluicegate._gate.views import ViewGate
-from sluicegate._gate.visit import AsyncVisit
 from sluicegate._gate.wsgi import ClosingBody
+from sluicegate._native import Stage
 
 __all__ = ["Gate"]
 
 
-class _Visit(AsyncVisit):
-    __slots__ = ("is_async", "request")
+class _Admission(Admission):
+    __slots__ = ("request",)
     request: Any
-    is_async: bool
-    """Whether the code that has the request just now is on an event loop."""
 
 
-_Respond = Callable[..., Coroutine[Any, Any, Any]]
-
-_current: ContextVar[_Visit | None] = ContextVar("sluicegate", default=None)
+_current: ContextVar[_Admission | None] = ContextVar("sluicegate", default=None)
 
 
 class _Project:
@@ -47,7 +46,7 @@ class Gate(ViewGate[_Project]):
 
     _callables_run_late = True
     _dispatch_method = "dispatch"
-    _current_visit = _current.get
+    _current_admission = _current.get
 
     def __init__(self, app: None = None, **options: Any) -> None:
         self.project = _Project()
@@ -93,52 +92,58 @@ class Gate(ViewGate[_Project]):
         return False
 
     def _current_method(self) -> str:
-        return _method(cast(_Visit, _current.get()).request)
+        return _method(cast(_Admission, _current.get()).request)
 
     def _wrapper(self, limit: Limit, where: tuple[str, int], view: Callable[..., Any]) -> object:
         # With no URL resolved, as under `RequestFactory`, this stands for the route's view.
         view_and_limit = partial(view)
         marks.writable_marks_on(view_and_limit).enforces = limit
-        call = partial(_call, partial(self._respond, limit, where, view_and_limit))
-        drive, view_class = without_waiting, View
+        stages_for = partial(self._stages, limit, where, view_and_limit)
+        view_class, request_in, serve, serve_async = View, _request_in, _serve, _serve_async
+        admit, admit_async = _admit, _admit_async
+
+        def respond(admission: _Admission, request: Any, args: Any, kwargs: Any) -> Any:
+            stages = stages_for(admission, request, args[0])
+            return (stages and admit(admission, stages, request)) or view(*args, **kwargs)
+
+        async def respond_async(admission: _Admission, request: Any, args: Any, kwargs: Any) -> Any:
+            stages = stages_for(admission, request, args[0])
+            refusal = stages and await admit_async(admission, stages, request)
+            return refusal or await view(*args, **kwargs)
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            return await call(args, kwargs, True)
+            return await serve_async(respond_async, request_in(args), args, kwargs)
 
         def limited(*args: Any, **kwargs: Any) -> Any:
+            request = request_in(args)
             # The `dispatch` of an async class is sync, and returns a coroutine.
-            if args and isinstance(args[0], view_class) and args[0].view_is_async:
-                return call(args, kwargs, True)
-            return drive(call(args, kwargs, False))
+            if request is not args[0] and isinstance(args[0], view_class) and args[0].view_is_async:
+                return serve_async(respond_async, request, args, kwargs)
+            return serve(respond, request, args, kwargs)
 
         return limited_async if iscoroutinefunction(view) else limited
 
-    async def _respond(
+    def _stages(
         self,
         limit: Limit,
         where: tuple[str, int],
-        view: Any,
-        visit: _Visit,
+        view: object,
+        admission: _Admission,
         request: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        """What a limit's wrapper does. In a sync view it never suspends."""
+        instance: object,
+    ) -> list[Stage]:
+        """What a limit's wrapper has to charge. `instance` is the view's first argument."""
         stages = []
-        if (plan := visit.plan) is NO_PLAN:
-            plan = visit.plan = self._plan(request, view, where[0])
-            stages = plan.early + plan.late
+        if (plan := admission.plan) is NO_PLAN:
+            plan = admission.plan = self._plan(request, view, where[0])
+            stages = plan.stages
         if limit in plan.covered:
-            pass
-        elif limit.is_dynamic and where[0].endswith(".dispatch") and isinstance(args[0], View):
-            self._limit_handler(args[0], limit, where, request)
-        else:
-            plan.accounts.setdefault(self, marks.marks_on(self.project).accounts[0])
-            stages += filter(None, [self._pending(visit, limit, where)])
-        if stages and (refusal := await _admit(visit, stages, request)):
-            return refusal
-        is_async, response = visit.is_async, view(*args, **kwargs)
-        return await response if is_async else response
+            return stages
+        if limit.is_dynamic and where[0].endswith(".dispatch") and isinstance(instance, View):
+            self._limit_handler(instance, limit, where, request)
+            return stages
+        plan.accounts.setdefault(self, marks.marks_on(self.project).accounts[0])
+        return [*stages, *filter(None, [self._pending(admission, limit, where)])]
 
     def _limit_handler(
         self, instance: Any, limit: Limit, where: tuple[str, int], request: Any
@@ -149,7 +154,9 @@ class Gate(ViewGate[_Project]):
             setattr(instance, name, self._wrapper(limit, (where[0] + "()", where[1]), handler))
 
     def _plan(self, request: Any, view: object = None, name: str = "") -> Plan:
-        match, method = request.resolver_match, _method(request)
+        match, method = request.resolver_match, request.method
+        if method == "OPTIONS":
+            method = _method(request)
         key = (match.func, match.route) if match else view
         if plan := self._planner.plans.get((key, method)):
             return plan
@@ -170,91 +177,143 @@ class _Middleware:
         self._gate = gate
         self._get_response = get_response
         self._is_async = iscoroutinefunction(get_response)
-        self.process_view: Any = self._before_view
+        self.process_view = self._before_view_async if self._is_async else self._before_view
         if self._is_async:
             markcoroutinefunction(self)
-        else:
-            self.process_view = lambda request, *_: without_waiting(self._before_view(request))
 
     def __call__(self, request: Any) -> Any:
-        serving = _serve(self._respond, request, self._is_async)
-        return serving if self._is_async else without_waiting(serving)
+        if self._is_async:
+            return _serve_async(self._respond_async, request, (), None)
+        return _serve(self._respond, request, (), None)
 
-    async def _respond(self, visit: _Visit, request: Any) -> Any:
+    def _respond(self, admission: _Admission, request: Any, *_: object) -> Any:
         response = self._get_response(request)
-        response = await response if self._is_async else response
-        # No view was found, or other middleware answered first.
-        return (visit.plan is NO_PLAN and await self._before_view(request)) or response
+        # With no plan, no view was found or other middleware answered first.
+        return (admission.plan is NO_PLAN and self._before_view(request)) or response
 
-    async def _before_view(self, request: Any, *_: object) -> Any:
-        visit = request.META["sluicegate"]
-        plan = visit.plan = self._gate._plan(request)
-        return await _admit(visit, plan.early + plan.late, request)
+    async def _respond_async(self, admission: _Admission, request: Any, *_: object) -> Any:
+        response = await self._get_response(request)
+        return (admission.plan is NO_PLAN and await self._before_view_async(request)) or response
+
+    def _before_view(self, request: Any, *_: object) -> Any:
+        admission = request.META["sluicegate"]
+        plan = admission.plan = self._gate._plan(request)
+        return _admit(admission, plan.stages, request) if plan.stages else None
+
+    async def _before_view_async(self, request: Any, *_: object) -> Any:
+        admission = request.META["sluicegate"]
+        plan = admission.plan = self._gate._plan(request)
+        return await _admit_async(admission, plan.stages, request)
 
 
-def _call(respond: _Respond, args: Any, kwargs: Any, is_async: bool) -> Coroutine[Any, Any, Any]:
-    """Calls a limited view, under the request's ticket if it has one."""
+def _request_in(args: tuple[Any, ...]) -> Any:
     for request in args[:2]:
         if hasattr(request, "META"):
-            break
-    else:
-        raise TypeError("a function with a limit must be a view, and be given its request")
-    if visit := request.META.get("sluicegate"):
-        visit.is_async = is_async
-        return respond(visit, request, args, kwargs)
-    return _serve(respond, request, is_async, args, kwargs)
+            return request
+    raise TypeError("a function with a limit must be a view, and be given its request")
 
 
-async def _serve(respond: _Respond, request: Any, is_async: bool, *args: Any) -> Any:
-    """Opens the request's ticket, adds its headers to the response, and sees to closing it."""
-    visit = request.META["sluicegate"] = _Visit(False, None)
-    visit.plan, visit.request, visit.is_async = NO_PLAN, request, is_async
-    token, is_streaming = _current.set(visit), False
+def _serve(respond: Callable[..., Any], request: Any, args: object, kwargs: object) -> Any:
+    """Calls `respond` under the request's admission, which it opens and closes if there is none."""
+    if admission := request.META.get("sluicegate"):
+        return respond(admission, request, args, kwargs)
+    (admission, token), response = _enter(request), None
     try:
-        response = await respond(visit, request, *args)
-        visit.status, is_streaming = response.status_code, response.streaming
-        # Ours need none of the checks of `headers[name] = value`, which are slow.
-        headers = response.headers._store
-        for field in visit.fields():
-            headers[field[0].lower()] = field
+        response = respond(admission, request, args, kwargs)
     finally:
-        _current.reset(token)
-        request.META.pop("sluicegate", None)
-        if visit.is_open and not is_streaming:
-            await visit.close_async() if is_async else visit.close()
-    if is_streaming and visit.is_open:
-        body, length = response.streaming_content, response.get("Content-Length")
-        closing = (
-            _closing_async(visit, body) if response.is_async else ClosingBody(visit, body, length)
-        )
-        response.streaming_content = closing
+        if _leave(admission, token, response):
+            admission.close()
     return response
 
 
-async def _closing_async(visit: _Visit, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _serve_async(
+    respond: Callable[..., Any], request: Any, args: object, kwargs: object
+) -> Any:
+    if admission := request.META.get("sluicegate"):
+        return await respond(admission, request, args, kwargs)
+    (admission, token), response = _enter(request), None
+    try:
+        response = await respond(admission, request, args, kwargs)
+    finally:
+        if _leave(admission, token, response):
+            await admission.close_async()
+    return response
+
+
+def _enter(request: Any) -> tuple[_Admission, Token[_Admission | None]]:
+    admission = request.META["sluicegate"] = _Admission(False, None)
+    admission.plan, admission.request = NO_PLAN, request
+    return admission, _current.set(admission)
+
+
+def _leave(admission: _Admission, token: Token[_Admission | None], response: Any) -> bool:
+    """Adds the fields to the response, if there is one. Returns whether to close the admission."""
+    _current.reset(token)
+    admission.plan = NO_PLAN
+    admission.request.META.pop("sluicegate", None)
+    if (headers := getattr(response, "headers", None)) is None:
+        return admission.is_open
+    # Ours need none of the checks of `headers[name] = value`, which are slow.
+    if admission.add_fields_to(headers._store) and type(headers) is ResponseHeaders:
+        headers.__class__ = _Headers
+    admission.status = response.status_code
+    if not admission.is_open:
+        return False
+    if response.streaming:
+        body, length = response.streaming_content, response.get("Content-Length")
+        response.streaming_content = (
+            _closing_async(admission, body)
+            if response.is_async
+            else ClosingBody(admission, body, length)
+        )
+    return not response.streaming
+
+
+class _Headers(ResponseHeaders):
+    """Django's own `items` makes three calls for each header, and costs more than a decision."""
+
+    def items(self) -> Any:
+        return self._store.values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResponseHeaders, (dict(self),)  # A cached response must not depend on us.
+
+
+async def _closing_async(admission: _Admission, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     try:
         async for chunk in body:
             yield chunk
     finally:
-        await visit.close_async()
+        await admission.close_async()
 
 
-async def _admit(visit: _Visit, stages: list[Stage], request: Any) -> Any:
+def _admit(admission: _Admission, stages: list[Stage], request: Any) -> Any:
     """Returns the refusal, if there is one."""
-    for stage in stages:
-        gate, terms = stage.gate, stage.fixed
-        if stage.is_async and not visit.is_async:
-            terms = async_to_sync(stage.terms)(visit, request)
-        elif not terms:
-            terms = await stage.terms(visit, request)
-        if visit.is_async:
-            admitted = await visit.admit(request.META, terms)
-        else:
-            admitted = visit.admitted(visit.charge(request.META, terms))
-        if not admitted:
-            own = gate._on_limit and await result_of(gate._on_limit, request, visit.decision)
-            return own or HttpResponse(visit.problem, "application/problem+json", 429)
-    return None
+    started = admission.admit(stages, request.META, request)
+    if started is True or drive(started, _resolve):
+        return None
+    on_limit = admission.refused_by._on_limit
+    own = on_limit and on_limit(request, admission.decision)
+    return (_resolve(own) if hasattr(own, "__await__") else own) or _refusal(admission)
+
+
+async def _admit_async(admission: _Admission, stages: list[Stage], request: Any) -> Any:
+    if await drive_async(admission.admit(stages, request.META, request)):
+        return None
+    on_limit = admission.refused_by._on_limit
+    own = on_limit and await result_of(on_limit, request, admission.decision)
+    return own or _refusal(admission)
+
+
+def _resolve(awaitable: Awaitable[object]) -> object:
+    return async_to_sync(awaited)(awaitable)
+
+
+def _refusal(admission: _Admission) -> HttpResponse:
+    response = HttpResponse(admission.problem, "application/problem+json", 429)
+    # Django would log a warning for each request of a flood. We log one now and then.
+    response._has_been_logged = True  # type: ignore[attr-defined]
+    return response
 
 
 def _method(request: Any) -> str:

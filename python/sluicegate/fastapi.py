@@ -20,15 +20,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sluicegate._fastapi.depends import is_depends
 from sluicegate._fastapi.openapi import document_limits
 from sluicegate._fastapi.routes import RouteMap, trace
-from sluicegate._gate.asgi import AsgiGate, AsgiVisit, method_of, serve
+from sluicegate._gate.asgi import AsgiAdmission, AsgiGate, method_of, serve
 from sluicegate._gate.limit import MESSAGE, Provided, is_async
-from sluicegate._gate.plan import NO_PLAN, Plan, Planner, Stage
+from sluicegate._gate.plan import NO_PLAN, Plan, Planner
 from sluicegate._gate.views import RaisingGate, is_called_from
+from sluicegate._native import Stage
 
 __all__ = ["Gate"]
 
 
-class _Visit(AsgiVisit):
+class _Admission(AsgiAdmission):
     __slots__ = ("root_path", "site")
     site: _Site
     root_path: str
@@ -73,34 +74,36 @@ class Gate(AsgiGate[Starlette], RaisingGate[Starlette]):
         return Provided(option) if is_depends(option) else option
 
     def _current_method(self) -> str:
-        return method_of(cast(_Visit, self._current_visit()).scope)
+        return method_of(cast(_Admission, self._current_admission()).scope)
 
     def _is_serving(self) -> bool:
         # A sync endpoint runs on one of AnyIO's threads, with no frame of the framework's.
         in_worker_thread = threading.current_thread().name == "AnyIO worker thread"
         return in_worker_thread or is_called_from("fastapi.routing", "starlette.routing")
 
-    async def _enforce(self, visit: _Visit, stage: Stage) -> None:
-        visit.receive = _body_is_gone
-        await self._admit(visit, stage)
+    async def _enforce(self, admission: _Admission, stage: Stage) -> None:
+        admission.receive = _body_is_gone
+        await admission.enforce([stage], self._request(admission.scope, _body_is_gone))
 
-    def _enforce_sync(self, visit: _Visit, stage: Stage) -> None:
-        anyio.from_thread.run(self._enforce, visit, stage)
+    def _enforce_sync(self, admission: _Admission, stage: Stage) -> None:
+        anyio.from_thread.run(self._enforce, admission, stage)
 
     def _request(self, scope: Scope, receive: Receive) -> HTTPConnection:
         return Request(scope, receive) if scope["type"] == "http" else HTTPConnection(scope)
 
-    async def _own_response(self, visit: Any) -> ASGIApp | None:
+    async def _own_response(self, admission: Any) -> ASGIApp | None:
         """From `on_limit`, or else from the app's 429 handler."""
-        if response := await super()._own_response(visit):
+        if response := await super()._own_response(admission):
             return response
-        request = self._request(visit.scope, visit.receive)
-        for app in (visit.scope["app"], visit.site.app):
+        request = self._request(admission.scope, admission.receive)
+        for app in (admission.scope["app"], admission.site.app):
             if handler := app.exception_handlers.get(429):
-                headers = {"Retry-After": str(visit.retry_after)} if visit.retry_after else {}
+                headers = (
+                    {"Retry-After": str(admission.retry_after)} if admission.retry_after else {}
+                )
                 handle: Any = handler if is_async(handler) else partial(run_in_threadpool, handler)
                 return cast(
-                    ASGIApp, await handle(request, HTTPException(429, visit.detail, headers))
+                    ASGIApp, await handle(request, HTTPException(429, admission.detail, headers))
                 )
         return None
 
@@ -155,21 +158,21 @@ class _Site(Planner):
 
 
 def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
-    """Middleware that opens each request's ticket, and adds its headers to the response."""
+    """Middleware that opens each request's admission, and adds its headers to the response."""
     site.map_routes()
 
     def enter(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         outer = scope.get("sluicegate")
-        if outer and isinstance(outer, _Visit) and site.app in outer.site.routes.mounted_apps:
+        if outer and isinstance(outer, _Admission) and site.app in outer.site.routes.mounted_apps:
             return app(scope, receive, send)
         for router, routes in site.routes.snapshot:
             if router.routes != routes:
                 site.map_routes()
                 break
-        visit = scope["sluicegate"] = _Visit(True, send)
-        visit.site = site
-        visit.root_path = scope.get("root_path", "")
-        return app(scope, receive, visit.send)
+        admission = scope["sluicegate"] = _Admission(True, send)
+        admission.site = site
+        admission.root_path = scope.get("root_path", "")
+        return app(scope, receive, admission.send)
 
     return enter
 
@@ -178,12 +181,12 @@ def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
     """Runs a route's limits before its handler. Apps can share routes, so this knows no app."""
 
     def guarded(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        visit = scope.get("sluicegate")
-        if type(visit) is not _Visit:
+        admission = scope.get("sluicegate")
+        if type(admission) is not _Admission:
             return handle(scope, receive, send)
-        plan = visit.site.plans.get((route_id, scope.get("method")))
-        visit.plan = plan or visit.site.find_plan(route_id, scope, visit.root_path)
-        return serve(visit, handle, scope, receive, send)
+        plan = admission.site.plans.get((route_id, scope.get("method")))
+        admission.plan = plan or admission.site.find_plan(route_id, scope, admission.root_path)
+        return serve(admission, handle, scope, receive, send)
 
     return guarded
 

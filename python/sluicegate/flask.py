@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import takewhile
 from typing import Any, cast
 
@@ -10,13 +10,15 @@ import flask
 from flask import Blueprint, Flask, Request
 from werkzeug.exceptions import TooManyRequests
 
-from sluicegate._errands import without_waiting
+from sluicegate._drive.awaiting import drive_async
+from sluicegate._drive.blocking import drive
 from sluicegate._gate import marks
-from sluicegate._gate.limit import PREFLIGHT, is_preflight
-from sluicegate._gate.plan import NO_PLAN, Planner, Route, Stage
+from sluicegate._gate.admission import Admission
+from sluicegate._gate.limit import PREFLIGHT, awaited, is_preflight
+from sluicegate._gate.plan import NO_PLAN, Planner, Route
 from sluicegate._gate.views import RaisingGate, is_called_from
-from sluicegate._gate.visit import Visit
 from sluicegate._gate.wsgi import closing
+from sluicegate._native import Stage
 
 __all__ = ["Gate"]
 
@@ -52,7 +54,7 @@ class Gate(RaisingGate[Flask]):
             name = f"{state.name_prefix}.{state.name}".lstrip(".")
             state.app.before_request_funcs.setdefault(name, []).append(self._check_attached)
 
-    def _current_visit(self) -> Visit | None:
+    def _current_admission(self) -> Admission | None:
         try:
             return _current_request().environ.get("sluicegate")
         except RuntimeError:
@@ -65,28 +67,41 @@ class Gate(RaisingGate[Flask]):
         # A `test_request_context` has a request too, but no dispatch that a gate could join.
         return flask.has_request_context() and is_called_from("flask.app")
 
-    async def _enforce(self, visit: Visit, stage: Stage) -> None:
+    async def _enforce(self, admission: Admission, stage: Stage) -> None:
         request = _current_request()
-        if not visit.admitted(visit.charge(request.environ, await stage.terms(visit, request))):
-            # Raised, so that no decorator on the way out takes it for the view's result.
-            flask.abort(flask.make_response(self._refusal(visit)))
+        if not await drive_async(admission.admit([stage], request.environ, request)):
+            _abort(admission)
 
-    def _enforce_sync(self, visit: Visit, stage: Stage) -> None:
-        if stage.is_async:
-            flask.current_app.ensure_sync(self._enforce)(visit, stage)
-        else:
-            without_waiting(self._enforce(visit, stage))
+    def _enforce_sync(self, admission: Admission, stage: Stage) -> None:
+        _enforce_all(admission, [stage], _current_request())
 
-    def _refusal(self, visit: Visit) -> Any:
+    def _refusal(self, admission: Admission) -> Any:
         app, request = flask.current_app, _current_request()
         if self._on_limit is not None:
-            response = app.ensure_sync(self._on_limit)(request, visit.decision)
+            response = app.ensure_sync(self._on_limit)(request, admission.decision)
             if response is not None:
                 return response
         handlers = app.error_handler_spec
         if any(handlers.get(name, {}).get(429) for name in (None, *request.blueprints)):
-            return app.handle_http_exception(TooManyRequests(visit.detail, None, visit.retry_after))
-        return app.response_class(visit.problem, 429, content_type="application/problem+json")
+            return app.handle_http_exception(
+                TooManyRequests(admission.detail, None, admission.retry_after)
+            )
+        return app.response_class(admission.problem, 429, content_type="application/problem+json")
+
+
+def _enforce_all(admission: Admission, stages: list[Stage], request: Request) -> None:
+    started = admission.admit(stages, request.environ, request)
+    if started is not True and not drive(started, _resolve):
+        _abort(admission)
+
+
+def _resolve(awaitable: Awaitable[object]) -> object:
+    return flask.current_app.ensure_sync(awaited)(awaitable)
+
+
+def _abort(admission: Admission) -> None:
+    """The refusal is raised, so that no decorator on the way out takes it for the view's result."""
+    flask.abort(flask.make_response(admission.refused_by._refusal(admission)))
 
 
 def _wrap_methods(app: Flask) -> None:
@@ -98,14 +113,14 @@ def _wrap_methods(app: Flask) -> None:
     known_plan = planner.plans.get
 
     def with_headers(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        visit = environ["sluicegate"] = Visit(False, start_response)
-        visit.plan = NO_PLAN
+        admission = environ["sluicegate"] = Admission(False, start_response)
+        admission.plan = NO_PLAN
         try:
-            body = wsgi_app(environ, visit.start_response)
+            body = wsgi_app(environ, admission.start_response)
         except BaseException:
-            visit.close()
+            admission.close()
             raise
-        return closing(visit, body) if visit.is_open else body
+        return closing(admission, body) if admission.is_open else body
 
     def before_hooks(*args: Any) -> Any:
         request = _current_request()
@@ -115,14 +130,16 @@ def _wrap_methods(app: Flask) -> None:
         plan = known_plan((id(request.url_rule), method))
         if plan is None:
             plan = planner.plan(id(request.url_rule), method, _route(app, request))
-        visit = environ.get("sluicegate") or environ.setdefault("sluicegate", Visit(False, None))
-        visit.plan = plan
+        admission = environ.get("sluicegate") or environ.setdefault(
+            "sluicegate", Admission(False, None)
+        )
+        admission.plan = plan
         if plan.late and not dispatch_is_wrapped:
             wrap_dispatch()
-        for stage in plan.early:
-            answer = visit.charge(environ, stage.fixed)
-            if answer is not True and not visit.admitted(answer):
-                return stage.gate._refusal(visit)
+        if plan.early:
+            started = admission.admit(plan.early, environ, None)
+            if started is not True and not drive(started):
+                return admission.refused_by._refusal(admission)
         return preprocess_request(*args)
 
     def wrap_dispatch() -> None:
@@ -131,9 +148,9 @@ def _wrap_methods(app: Flask) -> None:
         dispatch_request: Callable[..., Any] = app.dispatch_request
 
         def before_view(*args: Any) -> Any:
-            if visit := _current_request().environ.get("sluicegate"):
-                for stage in visit.plan.late:
-                    stage.gate._enforce_sync(visit, stage)
+            request = _current_request()
+            if admission := request.environ.get("sluicegate"):
+                _enforce_all(admission, admission.plan.late, request)
             return dispatch_request(*args)
 
         vars(app)["dispatch_request"] = before_view

@@ -8,9 +8,9 @@ from typing import Any
 from sluicegate._client._native import Policy
 from sluicegate._client.exchange import DEADLINE, TRIES, Deadline, Exchange, policy_for
 from sluicegate._client.libraries import LIBRARIES, library_of, of_each
-from sluicegate._client.waiting import Awaiting, Turn
-from sluicegate._errands import without_waiting
-from sluicegate._native import Limiter
+from sluicegate._drive.awaiting import drive_async, finish_async
+from sluicegate._drive.blocking import without_waiting
+from sluicegate._native import Limiter, Task
 
 __all__ = ["AsyncTransport", "Transport"]
 
@@ -126,14 +126,18 @@ class _Exchange(Exchange[Any]):
     async def discard(self, response: Any) -> None:
         response.close()
 
-    def release_on_close(self, response: Any, turn: Turn) -> bool:
+    def release_on_close(self, response: Any) -> bool:
         if not response.is_closed:
-            response.stream = _HoldingStream(response.stream, turn)
+            response.stream = _HoldingStream(response.stream, self)
         return not response.is_closed
 
 
 class _AsyncExchange(_Exchange):
-    waiting = Awaiting()
+    async def wait_for(self, task: Task[None] | None) -> None:
+        await drive_async(task)
+
+    async def release(self) -> None:
+        await finish_async(self._call.release())
 
     async def send(self) -> Any:
         return await self._transport.handle_async_request(self._request)
@@ -156,8 +160,8 @@ def _is_repeatable(request: Any) -> bool:
 class _HoldingStream(_SyncByteStream, _AsyncByteStream):  # type: ignore[misc]
     """A response's body, which holds a slot until it is closed."""
 
-    def __init__(self, stream: Any, turn: Turn) -> None:
-        self._stream, self._turn = stream, turn
+    def __init__(self, stream: Any, exchange: _Exchange) -> None:
+        self._stream, self._exchange = stream, exchange
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self._stream
@@ -170,10 +174,10 @@ class _HoldingStream(_SyncByteStream, _AsyncByteStream):  # type: ignore[misc]
         try:
             self._stream.close()
         finally:
-            without_waiting(self._turn.release())
+            without_waiting(self._exchange.release())
 
     async def aclose(self) -> None:
         try:
             await self._stream.aclose()
         finally:
-            await self._turn.release()
+            await self._exchange.release()

@@ -12,8 +12,7 @@ from requests.utils import rewind_body
 
 from sluicegate._client._native import Policy
 from sluicegate._client.exchange import DEADLINE, TRIES, Deadline, Exchange, policy_for
-from sluicegate._client.waiting import Turn
-from sluicegate._errands import without_waiting
+from sluicegate._drive.blocking import without_waiting
 from sluicegate._native import Limiter
 
 __all__ = ["Adapter"]
@@ -70,7 +69,7 @@ class _Exchange(Exchange[Response]):
     async def discard(self, response: Response) -> None:
         response.close()
 
-    def release_on_close(self, response: Response, turn: Turn) -> bool:
+    def release_on_close(self, response: Response) -> bool:
         if not self._is_streamed:
             _ = response.content  # As the session is about to.
             return False
@@ -80,7 +79,7 @@ class _Exchange(Exchange[Response]):
             try:
                 release_conn()
             finally:
-                without_waiting(turn.release())
+                without_waiting(self.release())
 
         # It is called on closing, at the end of the body, and when reading fails.
         response.raw.release_conn = release_both  # type: ignore[method-assign]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from sluicegate._errands import without_waiting
+from sluicegate._drive.blocking import drive
+from sluicegate._gate.admission import Admission
 from sluicegate._gate.limit import PREFLIGHT, is_preflight
 from sluicegate._gate.paths import PathGate
-from sluicegate._gate.visit import Visit
 from sluicegate._gate.wsgi import closing
 
 __all__ = ["Gate"]
@@ -17,37 +17,35 @@ __all__ = ["Gate"]
 Environ = dict[str, Any]
 WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 
-_current: ContextVar[Visit | None] = ContextVar("sluicegate", default=None)
+_current: ContextVar[Admission | None] = ContextVar("sluicegate", default=None)
 
 
 class Gate(PathGate[WsgiApp]):
     """WSGI middleware. Its callables take the environ, and `on_limit` may return a WSGI app."""
 
     _callables_run_late = False
-    _current_visit = _current.get
+    _current_admission = _current.get
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace")
-        visit = environ["sluicegate"] = Visit(False, start_response)
-        visit.plan = self._plan(path, _method(environ))
-        token = _current.set(visit)
+        admission = environ["sluicegate"] = Admission(False, start_response)
+        admission.plan = self._plan(path, _method(environ))
+        token = _current.set(admission)
         try:
-            body = self._admit(visit, environ)(environ, visit.start_response)
+            body = self._admit(admission, environ)(environ, admission.start_response)
         except BaseException:
-            visit.close()
+            admission.close()
             raise
         finally:
             _current.reset(token)
-        return closing(visit, body) if visit.is_open else body
+        return closing(admission, body) if admission.is_open else body
 
-    def _admit(self, visit: Visit, environ: Environ) -> WsgiApp:
+    def _admit(self, admission: Admission, environ: Environ) -> WsgiApp:
         """The app, or else one that refuses."""
-        for stage in visit.plan.early:
-            terms = stage.fixed or without_waiting(stage.terms(visit, environ))
-            if not visit.admitted(visit.charge(environ, terms)):
-                own: WsgiApp | None = self._on_limit and self._on_limit(environ, visit.decision)
-                return own or _problem(visit.problem)
-        return self.app
+        if drive(admission.admit(admission.plan.early, environ, environ)):
+            return self.app
+        own: WsgiApp | None = self._on_limit and self._on_limit(environ, admission.decision)
+        return own or _problem(admission.problem)
 
 
 def _problem(body: bytes) -> WsgiApp:

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Verdict, decisive, whole_seconds};
+use super::{Verdict, whole_seconds};
 use crate::algorithm::window_bounds;
 use crate::clock::Micros;
 use crate::rule::{Kind, Rule};
@@ -21,6 +21,12 @@ pub enum Field {
     Policy,
     RateLimit,
     RetryAfter,
+}
+
+#[derive(Clone, Copy)]
+pub enum Value<'a> {
+    Number(u64),
+    Text(&'a str),
 }
 
 /// In the order of [`Field`].
@@ -86,25 +92,31 @@ impl Styles {
         matches!(self.draft, Some(Draft::Eleven | Draft::Twelve))
     }
 
-    /// Calls `emit` with each field for a request that met `verdicts` at the date `now`.
-    pub fn render(self, verdicts: &[Verdict], now: Micros, mut emit: impl FnMut(Field, &str)) {
-        let Some(top) = decisive(verdicts) else { return };
-        let mut number = |field, value: u64| emit(field, itoa::Buffer::new().format(value));
+    /// Calls `emit` with each field for a request at the date `now`. `top` speaks for `verdicts`.
+    #[inline]
+    pub fn render<E>(
+        self,
+        verdicts: &[Verdict],
+        top: Verdict,
+        now: Micros,
+        mut emit: impl FnMut(Field, Value) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut number = |field, value| emit(field, Value::Number(value));
         if let Some(seconds) = top.retry_after() {
-            number(Field::RetryAfter, seconds);
+            number(Field::RetryAfter, seconds)?;
         }
         if self.x {
-            number(Field::XLimit, top.rule.limit);
-            number(Field::XRemaining, top.outcome.remaining);
-            number(Field::XReset, whole_seconds(now.saturating_add(top.reset_after())));
+            number(Field::XLimit, top.rule.limit)?;
+            number(Field::XRemaining, top.outcome.remaining)?;
+            number(Field::XReset, whole_seconds(now.saturating_add(top.reset_after())))?;
         }
         match self.draft {
             None => {}
             Some(Draft::Six) => {
-                number(Field::Limit, top.rule.limit.min(MAX_INTEGER));
-                number(Field::Remaining, top.outcome.remaining.min(MAX_INTEGER));
-                number(Field::Reset, whole_seconds(top.reset_after()));
-                emit(Field::Policy, &unnamed_policies(verdicts, top, now));
+                number(Field::Limit, top.rule.limit.min(MAX_INTEGER))?;
+                number(Field::Remaining, top.outcome.remaining.min(MAX_INTEGER))?;
+                number(Field::Reset, whole_seconds(top.reset_after()))?;
+                emit(Field::Policy, Value::Text(&unnamed_policies(verdicts, top, now)))?;
             }
             Some(draft) => {
                 let (left, span) = if draft == Draft::Eleven { ("r", "t") } else { ("a", "w") };
@@ -122,10 +134,11 @@ impl Styles {
                         .min(top.retry_after().unwrap_or(u64::MAX));
                     push_parameter(&mut usage, (span, seconds.max(1)));
                 }
-                emit(Field::Policy, &policies);
-                emit(Field::RateLimit, &usage);
+                emit(Field::Policy, Value::Text(&policies))?;
+                emit(Field::RateLimit, Value::Text(&usage))?;
             }
         }
+        Ok(())
     }
 }
 

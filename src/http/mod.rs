@@ -39,11 +39,6 @@ impl Verdict<'_> {
     }
 }
 
-/// The verdict that speaks for them all.
-pub fn decisive<'a>(verdicts: &[Verdict<'a>]) -> Option<Verdict<'a>> {
-    verdicts.iter().min_by_key(|verdict| verdict.slack()).copied()
-}
-
 /// Rounds up, so that a client that waits this long has waited long enough.
 fn whole_seconds(time: Micros) -> u64 {
     (time.max(0) as u64).div_ceil(SECOND as u64)

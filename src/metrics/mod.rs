@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::clock::{self, Micros, SECOND};
+use crate::store::StoreMetrics;
 use crate::store::shared::registry::{Counter, Registry};
 
 /// The upper bounds of the store's latency histogram, before its last, endless one.
@@ -38,12 +39,14 @@ impl Metrics {
     pub fn read(&self) -> Vec<(String, u64)> {
         self.registry.read(&self.prefix)
     }
+}
 
-    pub fn note_error(&self) {
+impl StoreMetrics for Metrics {
+    fn note_error(&self) {
         self.errors.fetch_add(1, Relaxed);
     }
 
-    pub fn note_latency(&self, took: Micros) {
+    fn note_latency(&self, took: Micros) {
         self.latencies[LATENCY_BOUNDS.partition_point(|bound| *bound < took)].fetch_add(1, Relaxed);
         self.latency_sum.fetch_add(took as u64, Relaxed);
     }

@@ -4,6 +4,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDelta, PyFloat, PyInt, PyString};
 
+use super::invoke::Invoke;
 use crate::clock::{Micros, NEVER};
 use crate::rule::{Kind, Rule};
 
@@ -11,7 +12,7 @@ use crate::rule::{Kind, Rule};
 #[cold]
 pub fn shown(value: &Bound<'_, PyAny>) -> String {
     let repr =
-        value.py().import("reprlib").and_then(|reprlib| reprlib.call_method1("repr", (value,)));
+        value.py().import("reprlib").and_then(|reprlib| reprlib.invoke_method("repr", (value,)));
     repr.map_or_else(|_| type_name(value), |repr| repr.to_string())
 }
 
@@ -61,7 +62,7 @@ pub fn whole(name: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
 pub fn seconds(name: &str, value: &Bound<'_, PyAny>) -> PyResult<f64> {
     const WANTED: &str = "a number of seconds or a timedelta";
     if value.is_instance_of::<PyDelta>() {
-        return value.call_method0("total_seconds")?.extract();
+        return value.invoke_method("total_seconds", ())?.extract();
     }
     let seconds = number(name, WANTED, value)?;
     if seconds.is_finite() { Ok(seconds) } else { Err(wrong_value(name, "finite", value)) }
@@ -110,7 +111,7 @@ impl<'py> FromPyObject<'_, 'py> for Tokens {
 }
 
 /// How long a caller will wait: seconds, a `timedelta`, or `None` for as long as it takes.
-pub fn patience(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Micros> {
+pub fn timeout(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Micros> {
     if value.is_none() || value.cast::<PyFloat>().is_ok_and(|float| float.value() == f64::INFINITY)
     {
         return Ok(NEVER);
@@ -130,6 +131,6 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
 
     #[inline]
     fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Timeout> {
-        patience("timeout", &value).map(Timeout)
+        timeout("timeout", &value).map(Timeout)
     }
 }

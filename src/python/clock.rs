@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::args::{number, seconds, wrong_value};
+use super::invoke::Invoke;
 use crate::clock::{GivenTime, Micros, NEVER, SECOND};
 
 /// A clock that moves only when it is told to.
@@ -17,7 +19,7 @@ impl ManualClock {
     #[new]
     #[pyo3(signature = (start=None), text_signature = "(start=0.0)")]
     fn new(start: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        let time = GivenTime::default();
+        let time = GivenTime::manual();
         time.follow(|| start.map_or(Ok(0), |start| unix_nanos("start", start)))?;
         Ok(ManualClock(Arc::new(time)))
     }
@@ -46,6 +48,49 @@ impl ManualClock {
 
     fn __repr__(&self) -> String {
         format!("ManualClock({:?})", self.__call__())
+    }
+}
+
+/// The clocks that have to be called before each decision, and the times that follow them. There
+/// is seldom one, and there are more only where a request meets several gates.
+#[derive(Default)]
+pub struct Clocks(Vec<(Py<PyAny>, Arc<GivenTime>)>);
+
+impl Clocks {
+    pub fn of(callable: Py<PyAny>, time: Arc<GivenTime>) -> Clocks {
+        Clocks(vec![(callable, time)])
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn read(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.iter().try_for_each(|(callable, time)| {
+            time.follow(|| unix_nanos("the clock's result", &callable.bind(py).invoke(())?))
+        })
+    }
+
+    #[inline]
+    pub fn include(&mut self, py: Python<'_>, others: &Clocks) {
+        for (callable, time) in &others.0 {
+            if !self.0.iter().any(|(_, known)| Arc::ptr_eq(known, time)) {
+                self.0.push((callable.clone_ref(py), time.clone()));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn clone_ref(&self, py: Python<'_>) -> Clocks {
+        let mut copy = Clocks::default();
+        copy.include(py, self);
+        copy
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.0.iter().try_for_each(|(callable, _)| visit.call(callable))
     }
 }
 

@@ -4,13 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pyo3::call::PyCallArgs;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyString};
 
+use super::args::timeout;
 use super::clock::unix_nanos;
+use super::invoke::Arguments;
+use super::invoke::Invoke;
 use super::remote::{interrupt, repeat_in_python, yielding};
 use crate::clock::Micros;
 use crate::store::database::Databases;
@@ -26,6 +29,7 @@ pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
             name: database.getattr("name")?.extract()?,
             max_connections: database.getattr("max_connections")?.extract::<usize>()?.max(1),
             clock_error: (error.clamp(0.0, 86_400.0) * 1e6) as Micros,
+            timeout: timeout("a store's timeout", &database.getattr("timeout")?)?,
             database: Arc::new(database.unbind()),
         }) as Box<dyn Driver>)
     };
@@ -39,6 +43,7 @@ struct PyDriver {
     name: String,
     max_connections: usize,
     clock_error: Micros,
+    timeout: Micros,
 }
 
 /// Runs `work`, and has `database` say what any exception means.
@@ -47,8 +52,8 @@ fn ask<T>(database: &Py<PyAny>, work: impl FnOnce(Python) -> PyResult<T>) -> Res
         let explained = yielding(|| match work(py) {
             Ok(done) => Ok(Ok(done)),
             Err(error) => {
-                let meaning = database.call_method1(py, "_explain", (error.value(py),))?;
-                match meaning.extract(py)? {
+                let meaning = database.bind(py).invoke_method("_explain", (error.value(py),))?;
+                match meaning.extract()? {
                     Some((true, why)) => Ok(Err(Failure::Outage(why))),
                     Some((false, why)) => Ok(Err(Failure::Misconfigured(why))),
                     None => Err(error),
@@ -72,9 +77,24 @@ impl Driver for PyDriver {
         self.clock_error
     }
 
+    fn timeout(&self) -> Micros {
+        self.timeout
+    }
+
+    fn caller(&self) -> Result<u64, Failure> {
+        static THREADING: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+        ask(&self.database, |py| {
+            let threading =
+                THREADING.get_or_try_init(py, || py.import("threading").map(Bound::unbind))?;
+            // It is looked up each time, since gevent replaces it.
+            threading.bind(py).invoke_method(intern!(py, "get_ident"), ())?.extract()
+        })
+    }
+
     fn connect(&self) -> Result<Box<dyn Connection>, Failure> {
         ask(&self.database, |py| {
-            let (connection, closer) = self.database.call_method0(py, "_open")?.extract(py)?;
+            let (connection, closer) =
+                self.database.bind(py).invoke_method("_open", ())?.extract()?;
             Ok(Box::new(PyConnection {
                 connection,
                 closer: Some(closer),
@@ -87,8 +107,8 @@ impl Driver for PyDriver {
 
     fn parker(&self) -> Result<Box<dyn Parker>, Failure> {
         ask(&self.database, |py| {
-            let lock = py.import("threading")?.call_method0("Lock")?;
-            lock.call_method0("acquire")?;
+            let lock = py.import("threading")?.invoke_method("Lock", ())?;
+            lock.invoke_method("acquire", ())?;
             Ok(Box::new(HeldLock(lock.unbind())) as _)
         })
     }
@@ -124,11 +144,11 @@ impl PyConnection {
     fn call<'py, T>(
         &self,
         method: &Bound<'py, PyString>,
-        args: impl PyCallArgs<'py>,
+        args: impl Arguments<'py>,
         wanted: &str,
         read: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<T>,
     ) -> PyResult<T> {
-        let result = self.connection.bind(method.py()).call_method1(method, args)?;
+        let result = self.connection.bind(method.py()).invoke_method(method, args)?;
         read(&result).map_err(|why| {
             PyTypeError::new_err(format!("a store's {method}() must return {wanted}: {why}"))
         })
@@ -191,11 +211,16 @@ struct HeldLock(Py<PyAny>);
 
 impl Parker for HeldLock {
     fn park(&self, most: Duration) -> Result<(), Failure> {
-        let wait = |py: Python| self.0.call_method1(py, "acquire", (true, most.as_secs_f64()));
-        yielding(|| Python::attach(wait)).map(drop).map_err(interrupt)
+        let wait = |py: Python| {
+            self.0.bind(py).invoke_method("acquire", (true, most.as_secs_f64())).map(drop)
+        };
+        yielding(|| Python::attach(wait)).map_err(interrupt)
     }
 
     fn unpark(&self) {
-        _ = yielding(|| Python::attach(|py| self.0.call_method0(py, "release"))).map_err(interrupt);
+        _ = yielding(|| {
+            Python::attach(|py| self.0.bind(py).invoke_method("release", ()).map(drop))
+        })
+        .map_err(interrupt);
     }
 }

@@ -9,7 +9,7 @@ use pyo3::types::{PyString, PyTuple, PyType};
 
 use super::clock::to_seconds;
 use crate::clock::{Micros, SECOND};
-use crate::decision::Outcome;
+use crate::decision::{Outcome, decisive};
 use crate::rule::{Kind, Rule};
 
 /// Whether a request fits, and what is left. True when allowed.
@@ -28,12 +28,10 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// The word of whichever of `rules` refused for longest, or else has least left.
+    /// That of whichever of `rules` refused for longest, or else has least left.
     pub fn new(rules: &Arc<[Rule]>, outcomes: &[Outcome]) -> Decision {
-        let decisive =
-            outcomes.iter().copied().enumerate().min_by_key(|(_, outcome)| outcome.slack());
         let (nth, Outcome { fits, remaining, retry_after, reset_after, .. }) =
-            decisive.unwrap_or_default();
+            decisive(outcomes).unwrap_or_default();
         Decision { allowed: fits, remaining, retry_after, reset_after, rules: rules.clone(), nth }
     }
 

@@ -1,7 +1,7 @@
-//! Raw entry points for `allow` and `consume`. This is all of our own use of CPython's C interface.
+//! Raw entry points for `allow` and `consume`, and our other uses of CPython's C interface.
 //!
 //! PyO3's entry and its generic reading of arguments cost a fifth of a local decision. These answer
-//! the usual calls, and pass any other on to the method that PyO3 made, which they stand in for.
+//! the usual calls, and pass any other on to the method that PyO3 made, which they replace.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
@@ -14,6 +14,7 @@ use pyo3::types::{PyBool, PyFrame, PyInt, PyString, PyTuple};
 use super::host::testing;
 use super::key;
 use super::limiter::Limiter;
+use super::store::log_notices;
 use crate::clock::recent;
 
 const NAMES: [&str; 3] = ["allow", "is_allowed", "consume"];
@@ -131,7 +132,7 @@ fn answer(
         limiter.try_take_locally(tokens, key)?
     };
     if limiter.own_store.store.notices().any()
-        && let Err(error) = Python::attach(|py| limiter.own_store.log_notices(py))
+        && let Err(error) = Python::attach(|py| log_notices(py, &limiter.own_store.store))
     {
         return Some(raise(py, error));
     }

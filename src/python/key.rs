@@ -8,9 +8,10 @@ use pyo3::types::{PyBool, PyBytes, PyInt, PyString, PyTuple, PyType};
 
 use super::args::wrong_type;
 use super::fastcall;
-use super::key_text::Text;
+use super::invoke::Invoke;
 use crate::http::address;
 use crate::key::{Digest, Key};
+use crate::key_text::Text;
 
 const MAX_NESTING: usize = 16;
 const BATCH: usize = 64;
@@ -124,7 +125,7 @@ pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
         Ok(match text.to_str() {
             Ok(text) => Key::text(text.as_bytes()),
             Err(_) => Key::text(
-                text.call_method1("encode", ("utf-8", "surrogatepass"))?.extract::<Vec<u8>>()?,
+                text.invoke_method("encode", ("utf-8", "surrogatepass"))?.extract::<Vec<u8>>()?,
             ),
         })
     } else if let Ok(bytes) = value.cast::<PyBytes>() {
@@ -143,7 +144,7 @@ pub fn key<'a>(value: &'a Bound<'_, PyAny>, depth: usize) -> PyResult<Key<'a>> {
     } else if value.is_instance_of::<PyInt>() && !value.is_instance_of::<PyBool>() {
         let digits = match value.extract::<i64>() {
             Ok(number) => number.to_string(),
-            Err(_) => py.get_type::<PyInt>().call_method1("__repr__", (value,))?.extract()?,
+            Err(_) => py.get_type::<PyInt>().invoke_method("__repr__", (value,))?.extract()?,
         };
         Ok(Key::text(digits.into_bytes()))
     } else if let Some(text) = standard_text(value)? {

@@ -6,23 +6,23 @@ use std::sync::{Arc, OnceLock};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit, intern};
 
 use super::args::{self, Timeout, Tokens, wrong_type};
 use super::decision::Decision;
 use super::host::{self, testing};
-use super::key;
+use super::invoke::Invoke;
 use super::options::Options;
-use super::reservation::Reservation;
-use super::store::PyStore;
-use super::waiter::Waiter;
-use crate::claim::Claim;
+use super::reservation::{Reservation, Returns};
+use super::store::{PyStore, log_notices};
+use super::task::{Object, finish};
+use super::{hooks, key};
+use crate::admission::{Admission, Budget, Claim, queue};
 use crate::clock::NEVER;
 use crate::key::{Digest, Key};
 use crate::rate;
 use crate::rule::{Kind, Rule};
-use crate::store::{Action, Charge, Outcomes, Report};
-use crate::waiting::line;
+use crate::store::{Action, Charge, Command, Outcomes, Report};
 
 type AnyKey<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -41,6 +41,7 @@ pub struct Limiter {
     /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
     entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
+    own_budget: OnceLock<Arc<Budget>>,
     /// What it was made from, for making copies.
     arguments: Py<PyTuple>,
     keywords: Option<Py<PyDict>>,
@@ -88,7 +89,7 @@ impl Limiter {
         }
         let has_slots = rate::has_slots(&rules);
         Ok(Limiter {
-            takes_locally: store.needs_no_python() && !has_slots,
+            takes_locally: store.clocks.is_empty() && !store.is_remote() && !has_slots,
             own_store: store,
             has_slots,
             entered: has_slots.then(|| PyList::empty(py).unbind()),
@@ -97,18 +98,22 @@ impl Limiter {
             no_key: digest.of(&Key::ABSENT),
             keep_gil: options.keep_gil,
             aio: OnceLock::new(),
+            own_budget: OnceLock::new(),
             arguments: PyTuple::new(py, given.positional)?.unbind(),
             keywords,
         })
     }
 
-    /// A limiter with the same usage, for a caller to adjust. It cannot hold slots in a `with`.
-    pub fn twin(&self, py: Python<'_>) -> Limiter {
+    /// A limiter with the same usage, for `aio` to call. Getting the GIL back can take a whole
+    /// switch interval, for which the loop would stand still, so this one keeps it.
+    fn for_a_loop(&self, py: Python<'_>) -> Limiter {
         Limiter {
+            keep_gil: true,
             own_store: self.own_store.clone_ref(py),
             rules: self.rules.clone(),
             entered: None,
             aio: OnceLock::new(),
+            own_budget: OnceLock::new(),
             arguments: self.arguments.clone_ref(py),
             keywords: self.keywords.as_ref().map(|keywords| keywords.clone_ref(py)),
             ..*self
@@ -172,32 +177,63 @@ impl Limiter {
         self.apply(py, Action::Take, tokens, self.digest_of(key)?, &mut ())
     }
 
-    /// Tries for the tokens, unless that could jump a queue.
+    /// Tries for the tokens, unless that could jump a queue or would wait for the network.
     #[inline(always)]
     fn passes_at_once(&self, py: Python<'_>, tokens: u64, key: AnyKey) -> PyResult<bool> {
-        let may_try = !line::any() && self.rules[0].algorithm != Kind::LeakyBucket;
+        let may_try = !queue::any()
+            && !self.own_store.is_remote()
+            && self.rules[0].algorithm != Kind::LeakyBucket;
         Ok(may_try && self.take(py, tokens, key)?)
     }
 
-    fn claim(&self, tokens: Tokens, key: AnyKey) -> PyResult<Claim> {
-        Ok(Claim::new(self.rules.clone(), self.digest_of(key)?, tokens.or_one()))
+    pub fn budget(&self, py: Python<'_>) -> Arc<Budget> {
+        let new = |store: &PyStore| Arc::new(Budget::new(store.store.clone(), self.digest));
+        match self.store(py) {
+            StoreInUse::Own(store) => self.own_budget.get_or_init(|| new(store)).clone(),
+            StoreInUse::OfATest(store) => new(&store),
+        }
+    }
+
+    fn claim(&self, py: Python<'_>, tokens: Tokens, key: AnyKey) -> PyResult<Claim> {
+        Ok(Claim::new(self.budget(py), self.rules.clone(), self.digest_of(key)?, tokens.or_one()))
     }
 
     #[inline(never)]
-    fn waiter<'py>(
+    fn start<'py>(
         &self,
         py: Python<'py>,
-        tokens: Tokens,
-        key: AnyKey,
-        timeout: Timeout,
-        is_reserving: bool,
-    ) -> PyResult<Bound<'py, Waiter>> {
-        if !is_reserving {
-            self.check_slots(Action::Take)?;
+        admission: Admission,
+        returns: Returns,
+    ) -> PyResult<Object<'py>> {
+        returns.start(py, admission, self.own_store.clocks.clone_ref(py))
+    }
+
+    #[inline(always)]
+    fn start_waiting<'py>(
+        &self,
+        py: Python<'py>,
+        (tokens, key, timeout): (Tokens, AnyKey, Timeout),
+        returns: Returns,
+    ) -> PyResult<Object<'py>> {
+        self.check_slots(Action::Take)?;
+        if self.passes_at_once(py, tokens.or_one(), key)? {
+            return true.into_bound_py_any(py);
         }
-        let mut claim = self.claim(tokens, key)?;
-        claim.patience = Some(timeout.0);
-        Bound::new(py, Waiter::new(py, &self.store(py), claim, is_reserving))
+        self.start(
+            py,
+            Admission::of(self.claim(py, tokens, key)?.waiting_up_to(timeout.0)),
+            returns,
+        )
+    }
+
+    fn start_command<'py>(
+        &self,
+        py: Python<'py>,
+        (tokens, key): (Tokens, AnyKey),
+        command: Command,
+        returns: Returns,
+    ) -> PyResult<Object<'py>> {
+        self.start(py, Admission::of_command(self.claim(py, tokens, key)?, command), returns)
     }
 
     #[inline(never)]
@@ -240,11 +276,17 @@ impl Limiter {
         key: AnyKey,
         tokens_to_consume: Tokens,
     ) -> PyResult<bool> {
+        self.take(py, Limiter::_tokens_of(tokens, tokens_to_consume)?, key)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (tokens=Tokens(None), *, tokens_to_consume=Tokens(None)), text_signature = "(tokens=1, *, tokens_to_consume=1)")]
+    fn _tokens_of(tokens: Tokens, tokens_to_consume: Tokens) -> PyResult<u64> {
         match (tokens.0, tokens_to_consume.0) {
             (Some(_), Some(_)) => {
                 Err(PyTypeError::new_err("pass tokens or tokens_to_consume, not both"))
             }
-            (one, other) => self.take(py, one.or(other).unwrap_or(1), key),
+            (one, other) => Ok(one.or(other).unwrap_or(1)),
         }
     }
 
@@ -276,11 +318,14 @@ impl Limiter {
         } else {
             key::digests(self.digest, keys.try_iter()?)?
         };
-        let store = &*self.store(py);
-        store.read_clock(py)?;
-        let fits =
-            store.wait_for(py, || store.store.take_each(&self.rules, &digests, tokens.or_one()))?;
-        store.log_notices(py)?;
+        let (store, tokens) = (&*self.store(py), tokens.or_one());
+        store.clocks.read(py)?;
+        let fits = match store.is_remote() {
+            true => (store.store)
+                .take_each_remotely(&self.rules, &digests, tokens, |all| store.apply_all(py, all)),
+            false => Ok(py.detach(|| store.store.take_each(&self.rules, &digests, tokens))?),
+        };
+        log_notices(py, &store.store)?;
         PyList::new(py, fits?)
     }
 
@@ -298,84 +343,49 @@ impl Limiter {
 
     /// Waits its turn, and spends the tokens. False at once if the turn lies past `timeout`.
     #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Timeout(NEVER)), text_signature = "($self, tokens=1, key=None, timeout=None)")]
-    fn acquire(
+    fn acquire<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         tokens: Tokens,
         key: AnyKey,
         timeout: Timeout,
-    ) -> PyResult<bool> {
-        Ok(self.passes_at_once(py, tokens.or_one(), key)?
-            || Waiter::block(&self.waiter(py, tokens, key, timeout, false)?)?)
+    ) -> PyResult<Object<'py>> {
+        finish(self._start_acquiring(py, tokens, key, timeout)?)
     }
 
     /// Takes the tokens and any slot, waiting up to `timeout`, or raises `RateLimitExceeded`.
     #[pyo3(signature = (tokens=Tokens(None), key=None, timeout=Timeout(0)), text_signature = "($self, tokens=1, key=None, timeout=0)")]
-    fn reserve(
-        &self,
-        py: Python<'_>,
-        tokens: Tokens,
-        key: AnyKey,
-        timeout: Timeout,
-    ) -> PyResult<Reservation> {
-        if timeout.0 == 0 {
-            return Reservation::take(py, &self.store(py), self.claim(tokens, key)?);
-        }
-        let waiter = self.waiter(py, tokens, key, timeout, true)?;
-        Waiter::block(&waiter)?;
-        waiter.try_borrow_mut()?.reservation(py)
-    }
-
-    /// `acquire` for `aio`: `None` if it has passed at once.
-    fn _acquiring<'py>(
+    fn reserve<'py>(
         &self,
         py: Python<'py>,
         tokens: Tokens,
         key: AnyKey,
         timeout: Timeout,
-    ) -> PyResult<Option<Bound<'py, Waiter>>> {
-        if !self.own_store.is_remote() && self.passes_at_once(py, tokens.or_one(), key)? {
-            return Ok(None);
-        }
-        self.waiter(py, tokens, key, timeout, false).map(Some)
-    }
-
-    /// `reserve` for `aio`: `None` if it is not to wait.
-    fn _reserving<'py>(
-        &self,
-        py: Python<'py>,
-        tokens: Tokens,
-        key: AnyKey,
-        timeout: Timeout,
-    ) -> PyResult<Option<Bound<'py, Waiter>>> {
-        (timeout.0 > 0).then(|| self.waiter(py, tokens, key, timeout, true)).transpose()
+    ) -> PyResult<Object<'py>> {
+        finish(self._start_reserving(py, tokens, key, timeout)?)
     }
 
     fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
-        if self.has_slots || !self.passes_at_once(py, 1, None)? {
-            let waiter = self.waiter(py, Tokens(None), None, Timeout(NEVER), self.has_slots)?;
-            Waiter::block(&waiter)?;
-            let reservation = waiter.try_borrow_mut()?.reservation(py)?;
-            if let Some(entered) = &self.entered {
-                entered.bind(py).append(reservation)?;
-            }
-        }
-        Ok(())
+        let result = finish(self._start_entering(py)?)?;
+        self.entered.iter().try_for_each(|entered| entered.bind(py).append(&result))
     }
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
         let Some(entered) = &self.entered else { return Ok(()) };
-        entered.call_method0(py, "pop")?.extract::<PyRefMut<Reservation>>(py)?.release(py)
+        Reservation::release(entered.bind(py).invoke_method("pop", ())?.cast()?)
     }
 
-    fn __aenter__(this: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
-        Limiter::aio(this)?.call_method0(this.py(), intern!(this.py(), "__aenter__"))
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        Limiter::aio(this)?.bind(this.py()).invoke_method(intern!(this.py(), "__aenter__"), ())
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __aexit__(this: &Bound<'_, Self>, _exception: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
-        Limiter::aio(this)?.call_method0(this.py(), intern!(this.py(), "__aexit__"))
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        _exception: &Bound<'_, PyTuple>,
+    ) -> PyResult<Object<'py>> {
+        Limiter::aio(this)?.bind(this.py()).invoke_method(intern!(this.py(), "__aexit__"), ())
     }
 
     /// Makes each call of a function wait for one token.
@@ -384,26 +394,101 @@ impl Limiter {
         this: &Bound<'py, Self>,
         function: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        this.py().import("sluicegate._waiting")?.call_method1("throttled", (this, function))
+        hooks::call(this.py(), "decorate", (this, function))
     }
 
     /// Forgets this key's usage.
     #[pyo3(signature = (key=None))]
     fn reset(&self, py: Python<'_>, key: AnyKey) -> PyResult<()> {
-        self.store(py).change(py, Action::Reset, self.digest_of(key)?)
+        finish(self._start_resetting(py, key)?).map(drop)
     }
 
     /// Gives one key its own rate in every process, keeping its usage. `None` ends that.
     #[pyo3(name = "override", signature = (key, rate))]
     fn override_rate(&self, py: Python<'_>, key: AnyKey, rate: AnyKey) -> PyResult<()> {
+        finish(self._start_overriding(py, key, rate)?).map(drop)
+    }
+
+    // Each of these returns its result if that needs no waiting, and else a `Task`.
+
+    fn _start_taking<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+    ) -> PyResult<Object<'py>> {
+        self.check_slots(Action::Take)?;
+        self.start(py, Admission::of(self.claim(py, tokens, key)?), Returns::Bool)
+    }
+
+    fn _start_deciding<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+    ) -> PyResult<Object<'py>> {
+        self.check_slots(Action::Take)?;
+        self.start(py, Admission::of(self.claim(py, tokens, key)?), Returns::Decision)
+    }
+
+    fn _start_peeking<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+    ) -> PyResult<Object<'py>> {
+        self.start_command(py, (tokens, key), Command::Peek, Returns::Decision)
+    }
+
+    fn _start_acquiring<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+    ) -> PyResult<Object<'py>> {
+        self.start_waiting(py, (tokens, key, timeout), Returns::Acquired)
+    }
+
+    fn _start_reserving<'py>(
+        &self,
+        py: Python<'py>,
+        tokens: Tokens,
+        key: AnyKey,
+        timeout: Timeout,
+    ) -> PyResult<Object<'py>> {
+        let mut claim = self.claim(py, tokens, key)?;
+        claim.is_refundable = true;
+        let claim = if timeout.0 > 0 { claim.waiting_up_to(timeout.0) } else { claim };
+        self.start(py, Admission::of(claim), Returns::Reservation)
+    }
+
+    /// The result is a `Reservation` if the rate has slots.
+    fn _start_entering<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        match self.has_slots {
+            true => self._start_reserving(py, Tokens(None), None, Timeout(NEVER)),
+            false => self.start_waiting(py, (Tokens(None), None, Timeout(NEVER)), Returns::Entered),
+        }
+    }
+
+    fn _start_resetting<'py>(&self, py: Python<'py>, key: AnyKey) -> PyResult<Object<'py>> {
+        self.start_command(py, (Tokens(Some(0)), key), Command::Reset, Returns::Nothing)
+    }
+
+    fn _start_overriding<'py>(
+        &self,
+        py: Python<'py>,
+        key: AnyKey,
+        rate: AnyKey,
+    ) -> PyResult<Object<'py>> {
         let rules = rate.map(|rate| args::rules(rate, None)).transpose()?.unwrap_or_default();
         if rate::has_slots(&rules) && !self.has_slots {
             return Err(PyValueError::new_err(
                 "an override can have a concurrency rule only where the limiter's own rate has one",
             ));
         }
-        let action = Action::Override(&rate::text(&rules));
-        self.store(py).change(py, action, self.digest_of(key)?)
+        let command = Command::Override(rate::text(&rules));
+        self.start_command(py, (Tokens(Some(0)), key), command, Returns::Nothing)
     }
 
     /// The same methods as coroutines.
@@ -413,17 +498,18 @@ impl Limiter {
         if let Some(aio) = limiter.aio.get() {
             return Ok(aio);
         }
-        // Getting the GIL back can take a whole switch interval, for which the loop would stand
-        // still.
-        let keeping_gil = Limiter { keep_gil: true, ..limiter.twin(py) };
-        let arguments =
-            (keeping_gil, this.get_type(), limiter.own_store.is_remote(), limiter.has_slots);
-        let aio = py.import("sluicegate._aio")?.call_method1("AsyncLimiter", arguments)?;
+        let arguments = (
+            limiter.for_a_loop(py),
+            this.get_type(),
+            limiter.own_store.is_remote(),
+            limiter.has_slots,
+        );
+        let aio = hooks::call(py, "async_limiter", arguments)?;
         Ok(limiter.aio.get_or_init(|| aio.unbind()))
     }
 
     fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        host::reduce(this)
+        hooks::call(this.py(), "reduce_limiter", (this,))
     }
 
     /// The arguments and keywords that it was made from.
@@ -447,6 +533,6 @@ impl Limiter {
         visit.call(&self.entered)?;
         visit.call(&self.arguments)?;
         visit.call(&self.keywords)?;
-        self.own_store.traverse(visit)
+        self.own_store.clocks.traverse(&visit)
     }
 }

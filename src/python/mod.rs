@@ -2,30 +2,25 @@
 
 mod algorithms;
 mod args;
-mod budget;
 mod cli;
 mod client;
 mod clock;
 mod compat;
 mod database;
 mod decision;
-mod errand;
 mod fastcall;
+mod gate;
+mod hooks;
 mod host;
+mod invoke;
 mod key;
-mod key_text;
 mod limiter;
-mod monitor;
 mod options;
-mod rate;
+mod pending;
 mod remote;
-mod request;
 mod reservation;
-mod response;
 mod store;
-mod ticket;
-mod upkeep;
-mod waiter;
+mod task;
 
 use pyo3::prelude::*;
 
@@ -39,24 +34,26 @@ mod _native {
             FixedWindow, LeakyBucket, RedisTokenBucket, SlidingWindowCounter, SlidingWindowLog,
             TokenBucket,
         },
-        budget::{Budget, check_cost, read_max_wait},
         clock::ManualClock,
         decision::Decision,
-        errand::{Errand, run_errands},
+        gate::admission::{RequestAdmission, start_upkeep},
+        gate::budget::{Budget, check_cost, read_max_wait},
+        gate::monitor::{Adaptive, Monitor, PyRegistry},
+        gate::rate::Rate,
+        gate::request::{HttpOptions, KeySource},
+        gate::stage::Stage,
+        hooks::set_hooks,
         host::testing::set_test_clock,
         host::{
-            after_fork, exec_id, fingerprint, remove_if_unused, set_hooks, share_limiters,
+            after_fork, exec_id, fingerprint, remove_if_unused, share_limiters,
             shared_path_prefixes,
         },
         limiter::Limiter,
-        monitor::{Adaptive, Monitor, PyRegistry},
-        rate::Rate,
-        request::{HttpOptions, KeySource},
+        options::{parse_hosts, parse_url},
+        pending::{Batch, PendingCall},
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError},
-        ticket::Ticket,
-        upkeep::start_upkeep,
-        waiter::Waiter,
+        task::Task,
     };
 
     /// The optional parts have modules of their own, each with its own stub.
@@ -74,15 +71,4 @@ mod _native {
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
-}
-
-/// Writes to the `sluicegate` logger. Call it with no lock held.
-#[cold]
-fn log(py: Python<'_>, level: &str, message: &str) -> PyResult<()> {
-    let logger = py.import("logging")?.call_method1("getLogger", ("sluicegate",))?;
-    logger.call_method1(level, ("%s", message)).map(drop)
-}
-
-fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
-    log(py, "warning", message)
 }

@@ -5,8 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::args::{text, whole, wrong_type, wrong_value};
-use super::remote;
+use super::{hooks, remote};
 use crate::key::Digest;
+use crate::store::url::{self, Url};
 use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError, shared};
 
 /// The options that limiters and gates have in common.
@@ -119,6 +120,22 @@ impl<'py> Options<'py> {
 
 pub fn open_shared(py: Python<'_>, name: &str, max_bytes: Option<u64>) -> PyResult<Backend> {
     let opened = shared::open(name, max_bytes)?;
-    opened.warnings.iter().try_for_each(|warning| super::warn(py, warning))?;
+    opened.warnings.iter().try_for_each(|warning| hooks::warn(py, warning))?;
     Ok(Backend::Shared(opened.shared))
+}
+
+type UrlParts = (String, String, String, String, String, Vec<(String, String)>);
+
+/// The scheme, user, password, authority, path and options. All but the authority are unescaped.
+#[pyfunction]
+pub fn parse_url(text: &str) -> PyResult<UrlParts> {
+    let Url { scheme, user, password, authority, path, options } =
+        Url::parse(text).map_err(PyValueError::new_err)?;
+    let path = url::decoded(&path).map_err(PyValueError::new_err)?;
+    Ok((scheme, user, password, authority, path, options))
+}
+
+#[pyfunction]
+pub fn parse_hosts(authority: &str, default_port: u16) -> PyResult<Vec<(String, u16)>> {
+    url::hosts(authority, default_port).map_err(PyValueError::new_err)
 }

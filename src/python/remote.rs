@@ -11,11 +11,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyList};
 
-use super::database;
+use super::invoke::Invoke;
 use super::store::StoreError;
+use super::{database, hooks};
 use crate::key::{Digest, Key};
 use crate::store::descriptor::CloseDetector;
-use crate::store::redis::url::{self, Address, Servers, Topology, Url};
+use crate::store::redis::settings::{self, Address, Servers, Settings, Topology};
 use crate::store::redis::{Connector, Link, Redis, Sockets, Stream};
 use crate::store::remote::{Failure, Remote, Server, Task};
 use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Memory, leases, shared};
@@ -32,7 +33,7 @@ thread_local! {
 pub fn open_url(
     py: Python<'_>,
     text: &str,
-    url: Url,
+    url: Settings,
     max_memory: Option<u64>,
 ) -> PyResult<Arc<Remote>> {
     open(py, text.into(), max_memory, || {
@@ -47,7 +48,7 @@ pub fn open_through_python(
     max_memory: Option<u64>,
 ) -> PyResult<Arc<Remote>> {
     let py = store.py();
-    let adapted = py.import("sluicegate.stores")?.call_method1("_adapt", (store,))?;
+    let adapted = hooks::call(py, "adapt_store", (store,))?;
     let (identity, adapter): (String, Bound<PyAny>) = adapted.extract()?;
     if adapter.is_instance_of::<PyList>() {
         return open(py, identity, max_memory, || database::open(&adapter));
@@ -56,7 +57,7 @@ pub fn open_through_python(
         let seeds: Vec<(String, u16)> = adapter.getattr("_seeds")?.extract()?;
         let seed =
             |(name, port)| if port == 0 { Address::Unix(name) } else { Address::Tcp(name, port) };
-        url::checked_timeout(adapter.getattr("_timeout")?.extract()?)
+        settings::checked_timeout(adapter.getattr("_timeout")?.extract()?)
             .map_err(PyValueError::new_err)?;
         let servers = Servers {
             topology: if adapter.getattr("_is_cluster")?.is_truthy()? {
@@ -66,7 +67,7 @@ pub fn open_through_python(
             },
             db: adapter.getattr("_db")?.extract()?,
             seeds: seeds.into_iter().map(seed).collect(),
-            prefix: url::checked_prefix(adapter.getattr("_prefix")?.extract()?)
+            prefix: settings::checked_prefix(adapter.getattr("_prefix")?.extract()?)
                 .map_err(PyValueError::new_err)?,
         };
         Ok(Redis::new(servers, Box::new(ThroughClient(adapter.clone().unbind()))))
@@ -130,7 +131,7 @@ pub fn repeat_in_python(task: Task) -> io::Result<()> {
     let start = |py: Python| {
         // No caller is there to be interrupted.
         let task = PyCFunction::new_closure(py, None, None, move |_, _| yielding(&task))?;
-        py.import("sluicegate.stores._background")?.call_method1("repeat", (task,)).map(drop)
+        hooks::call(py, "repeat", (task,)).map(drop)
     };
     yielding(|| Python::attach(start)).map_err(io::Error::other)
 }
@@ -144,8 +145,8 @@ impl Connector for ThroughClient {
             Address::Tcp(host, port) => (host, *port),
             Address::Unix(path) => (path, 0),
         };
-        Python::attach(|py| match self.0.call_method1(py, "_connect", seed) {
-            Ok(socket) => Ok(Link::new(PySocket(socket, CloseDetector::start()))),
+        Python::attach(|py| match self.0.bind(py).invoke_method("_connect", seed) {
+            Ok(socket) => Ok(Link::new(PySocket(socket.unbind(), CloseDetector::start()))),
             Err(error) if error.is_instance_of::<StoreError>(py) => {
                 Err(Failure::Misconfigured(error.value(py).to_string()))
             }
@@ -187,9 +188,9 @@ impl Drop for PySocket {
 impl Read for PySocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         Python::attach(|py| {
-            let received = self.0.call_method1(py, intern!(py, "recv"), (buffer.len(),));
+            let received = self.0.bind(py).invoke_method(intern!(py, "recv"), (buffer.len(),));
             let received = received.map_err(|error| io_error(py, error))?;
-            received.extract::<&[u8]>(py).map_err(|_| ErrorKind::InvalidInput)?.read(buffer)
+            received.extract::<&[u8]>().map_err(|_| ErrorKind::InvalidInput)?.read(buffer)
         })
     }
 }
@@ -197,7 +198,8 @@ impl Read for PySocket {
 impl Write for PySocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Python::attach(|py| {
-            let sent = self.0.call_method1(py, intern!(py, "sendall"), (PyBytes::new(py, bytes),));
+            let sent =
+                self.0.bind(py).invoke_method(intern!(py, "sendall"), (PyBytes::new(py, bytes),));
             sent.map(|_| bytes.len()).map_err(|error| io_error(py, error))
         })
     }
@@ -213,8 +215,11 @@ impl Stream for PySocket {
             return false;
         }
         Python::attach(|py| {
-            let is_idle =
-                self.0.call_method0(py, intern!(py, "is_idle")).and_then(|idle| idle.is_truthy(py));
+            let is_idle = self
+                .0
+                .bind(py)
+                .invoke_method(intern!(py, "is_idle"), ())
+                .and_then(|idle| idle.is_truthy());
             is_idle.map_err(|error| io_error(py, error)).unwrap_or(false)
         })
     }

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
+use super::io::{Io, block_on};
 use super::lock::{PerProcess, generation};
 use super::remote::{Task, repeat_on_a_thread};
-use super::{Action, Backend, Charge, Order, Outcomes, Request, Store};
+use super::{Action, Backend, Charge, Order, Request, Store, apply_all};
 use crate::algorithm::{LEASE, Op};
 use crate::clock::{self, Micros};
 use crate::decision::Outcome;
@@ -194,24 +195,16 @@ impl HeldSlots {
 
 /// Sends each slot's order, in one round trip for each store. `None` is an order that failed.
 fn send(slots: &[Slot]) -> Vec<Option<Outcome>> {
-    let charges: Vec<_> =
-        slots.iter().map(|slot| [Charge { rules: &slot.rule, key: slot.key, tokens: 0 }]).collect();
-    let mut by_store: HashMap<usize, (Vec<usize>, Vec<Request>)> = HashMap::new();
+    let mut by_backend: HashMap<usize, (Vec<usize>, Vec<Request>)> = HashMap::new();
     for (nth, slot) in slots.iter().enumerate() {
-        let (places, requests) = by_store.entry(slot.store.backend.address()).or_default();
+        let (places, requests) = by_backend.entry(slot.store.backend.address()).or_default();
+        let charge = Charge { rules: &slot.rule, key: slot.key, tokens: 0 };
         places.push(nth);
-        requests.push((&slot.store, Action::Each(&slot.order), &charges[nth]));
+        requests.push(Request::new(&slot.store, Action::Each(&slot.order), &[charge]));
     }
-    let apply = |(store, action, charges): &Request| {
-        let mut outcomes = Outcomes::new();
-        store.apply(*action, charges, &mut outcomes).map(|_| outcomes)
-    };
     let mut outcomes = vec![None; slots.len()];
-    for (places, requests) in by_store.into_values() {
-        let answers = match requests[0].0.remote() {
-            Some(remote) => Store::apply_together(remote, &requests),
-            None => requests.iter().map(apply).collect(),
-        };
+    for (places, requests) in by_backend.into_values() {
+        let answers = block_on(apply_all(&requests, &Io::blocking()));
         for (place, answer) in places.into_iter().zip(answers) {
             outcomes[place] = answer.ok().and_then(|answer| answer.first().copied());
         }

@@ -1,6 +1,7 @@
 //! Store URLs.
 
-use super::redis::url;
+use super::redis::settings::{self, Settings};
+use super::url::split_scheme;
 
 const MAX_NAME: usize = 100;
 const DATABASES: [&str; 7] =
@@ -9,8 +10,8 @@ const DATABASES: [&str; 7] =
 pub enum Location<'a> {
     Memory,
     Shared(&'a str),
-    Redis(Box<url::Url>),
-    /// `sluicegate.stores` reads the rest, and has the driver.
+    Redis(Box<Settings>),
+    /// `sluicegate.stores` has the driver.
     Database,
 }
 
@@ -18,14 +19,10 @@ impl Location<'_> {
     pub fn parse(url: &str) -> Result<Location<'_>, String> {
         const CHOICES: &str = "use \"memory://\", \"shared://name\", \"redis://host\", or a URL \
             of postgresql, mysql, sqlite, memcached or mongodb";
-        // Messages show the scheme, so what cannot be one must not pass: it may hold a password.
-        let is_scheme =
-            |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c));
-        let parts = url.trim().split_once("://").filter(|(scheme, _)| is_scheme(scheme));
-        let Some((scheme, rest)) = parts else {
+        let Some((scheme, rest)) = split_scheme(url) else {
             return Err(format!("the store is not a URL; {CHOICES}"));
         };
-        match &*scheme.to_ascii_lowercase() {
+        match &*scheme {
             "memory" if rest.is_empty() => Ok(Location::Memory),
             "memory" => {
                 Err("\"memory://\" takes nothing after it; to name a limiter, pass name=".into())
@@ -44,7 +41,7 @@ impl Location<'_> {
             scheme if scheme.split('+').next().is_some_and(|name| DATABASES.contains(&name)) => {
                 Ok(Location::Database)
             }
-            scheme => match url::parse(scheme, rest) {
+            scheme => match settings::parse(scheme, url) {
                 Some(url) => Ok(Location::Redis(url?.into())),
                 // Only the scheme is shown, since the rest may hold a password.
                 None => Err(format!("unknown store scheme {scheme:?}; {CHOICES}")),

@@ -1,9 +1,15 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
+//!
+//! A call passes through two layers on its way to the backend. `overrides` swaps in a key's own
+//! rules, and `fallback` answers when the backend fails. [`Store::try_apply`] makes the call if
+//! that needs no waiting, and [`Store::apply`] waits. [`apply_all`] makes many in one round trip.
 
 mod action;
+mod backend;
 pub mod database;
 pub mod descriptor;
 mod fallback;
+pub mod io;
 pub mod lasting;
 pub mod leases;
 mod local;
@@ -16,26 +22,31 @@ pub mod program;
 pub mod redis;
 pub mod remote;
 mod report;
+mod request;
 pub mod shared;
 mod table;
-mod together;
+pub mod url;
 
 use std::sync::Arc;
 
-use crate::clock::Clock;
-use crate::key::{Digest, Key};
-use crate::metrics::Metrics;
+use smallvec::smallvec;
+
+use crate::clock::{Clock, Micros};
+use crate::key::Digest;
 use crate::rule::Rule;
 pub use action::{Action, Charge, Order};
+pub use backend::Backend;
+use backend::Current;
 pub use fallback::OnError;
+use io::{Io, block_on};
 use local::Shards;
 pub use local::{MIN_BYTES, Seed};
 pub use location::Location;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
-use remote::{Remote, answer_the_rest};
+use remote::{Remote, fill_gaps};
 pub use report::{Outcomes, Report, all_fit};
-use shared::Shared;
+pub use request::{Answer, Command, Request, apply_all};
 pub use table::Evicted;
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.
@@ -43,13 +54,6 @@ const KEYS_IN_A_BATCH: usize = 256;
 
 #[derive(Debug)]
 pub struct StoreError(pub String);
-
-#[derive(Clone)]
-pub enum Backend {
-    Memory(Arc<Memory>),
-    Shared(Arc<Shared>),
-    Remote(Arc<Remote>),
-}
 
 #[derive(Clone)]
 pub struct Store {
@@ -60,57 +64,12 @@ pub struct Store {
     pub prefetch: u64,
     /// Whether the caller will free any slots that an override adds to its takes.
     pub frees_slots: bool,
-    pub metrics: Option<Arc<Metrics>>,
+    pub metrics: Option<Arc<dyn StoreMetrics>>,
 }
 
-/// One call to one store, among others that go out together.
-pub type Request<'a> = (&'a Store, Action<'a>, &'a [Charge<'a>]);
-
-/// A backend as it is now: a store on the heap may have moved to a file.
-enum Current<'a> {
-    Memory(&'a Memory),
-    Shared(&'a Shared),
-    Remote(&'a Arc<Remote>),
-}
-
-impl Backend {
-    #[inline(always)]
-    fn current(&self) -> Current<'_> {
-        match self {
-            Backend::Memory(memory) => match memory.moved_to() {
-                None => Current::Memory(memory),
-                Some(shared) => Current::Shared(shared),
-            },
-            Backend::Shared(shared) => Current::Shared(shared),
-            Backend::Remote(remote) => Current::Remote(remote),
-        }
-    }
-
-    /// The shared memory that it is, or that is its fallback.
-    pub fn file(&self) -> Option<&Arc<Shared>> {
-        match self {
-            Backend::Memory(memory) => memory.moved_to(),
-            Backend::Shared(shared) => Some(shared),
-            Backend::Remote(remote) => remote.fallback.file(),
-        }
-    }
-
-    /// What the keys of the limit called `name` are digested with.
-    pub fn limit_digest(&self, name: &Key) -> Digest {
-        match self {
-            Backend::Memory(memory) => memory.secret.of(name),
-            Backend::Shared(shared) => shared.secret.of(name),
-            Backend::Remote(_) => Digest::PUBLIC.of(name),
-        }
-    }
-
-    pub fn address(&self) -> usize {
-        match self {
-            Backend::Memory(memory) => Arc::as_ptr(memory).addr(),
-            Backend::Shared(shared) => Arc::as_ptr(shared).addr(),
-            Backend::Remote(remote) => Arc::as_ptr(remote).addr(),
-        }
-    }
+pub trait StoreMetrics: Send + Sync {
+    fn note_error(&self);
+    fn note_latency(&self, took: Micros);
 }
 
 impl Store {
@@ -206,8 +165,9 @@ impl Store {
                     Err(error) => self.fail_over(error, action, charges),
                 }
             }
-            Current::Remote(remote) => {
-                Store::apply_together(remote, &[(self, action, charges)]).remove(0)
+            Current::Remote(_) => {
+                let request = Request::new(self, action, charges);
+                block_on(apply_all(&[request], &Io::blocking())).remove(0)
             }
         };
         Ok(report.fill(outcomes?))
@@ -221,19 +181,6 @@ impl Store {
         tokens: u64,
     ) -> Result<Vec<bool>, StoreError> {
         let mut fits = Vec::with_capacity(keys.len());
-        if let Backend::Remote(remote) = &self.backend {
-            let charges: Vec<_> = keys.iter().map(|&key| [Charge { rules, key, tokens }]).collect();
-            let requests: Vec<Request> =
-                charges.iter().map(|charge| (self, Action::Take, &charge[..])).collect();
-            let known = charges.iter().map(|charge| self.try_apply(Action::Take, charge, &mut ()));
-            let ask = |unknown: &[Request]| {
-                let answers = Store::apply_together(remote, unknown).into_iter();
-                answers.map(|answer| Ok(all_fit(&answer?))).collect()
-            };
-            return answer_the_rest(&requests, known.map(|known| known.map(Ok)).collect(), ask)
-                .into_iter()
-                .collect();
-        }
         for batch in keys.chunks(KEYS_IN_A_BATCH) {
             let done = match self.backend.current() {
                 Current::Memory(memory) => {
@@ -249,6 +196,29 @@ impl Store {
             }
         }
         Ok(fits)
+    }
+
+    /// The same, with one call of `apply_all` for all the keys whose answer is not known already.
+    pub fn take_each_remotely<E: From<StoreError>>(
+        &self,
+        rules: &[Rule],
+        keys: &[Digest],
+        tokens: u64,
+        apply_all: impl FnOnce(Vec<Request>) -> Result<Vec<Answer>, E>,
+    ) -> Result<Vec<bool>, E> {
+        let (store, rules) = (Arc::new(self.clone()), Arc::<[Rule]>::from(rules));
+        let (mut known, mut requests) = (Vec::with_capacity(keys.len()), Vec::new());
+        for &key in keys {
+            let fits =
+                self.try_apply(Action::Take, &[Charge { rules: &rules, key, tokens }], &mut ());
+            if fits.is_none() {
+                let charges = smallvec![(rules.clone(), key, tokens)];
+                requests.push(Request { store: store.clone(), command: Command::Take, charges });
+            }
+            known.push(fits.map(Ok));
+        }
+        let answers = apply_all(requests)?;
+        fill_gaps(known, answers.into_iter().map(|answer| Ok(all_fit(&answer?)))).collect()
     }
 
     /// On a local store, the records that it holds and all that it has evicted.

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::local::{self, Blocked, Busy, Shards};
 use super::lock::Striped;
+use super::remote::Call;
 use super::{Action, Charge, Report, Store, StoreError, leases};
 use crate::clock::Clock;
 use crate::key::Digest;
@@ -119,6 +120,12 @@ impl Store {
         charges: &[Charge],
     ) -> Result<Overridden<'a>, StoreError> {
         self.overridden(action, charges, charges.iter().map(|charge| known.text(charge.key)))
+    }
+
+    /// What a remote store is sent.
+    pub(super) fn call<'a>(&self, call: &'a Overridden, charges: &[Charge<'a>]) -> Call<'a> {
+        let (action, charges) = (call.action, call.charges(charges));
+        Call { action, charges, given_time: self.clock.given(), prefetch: self.prefetch }
     }
 
     /// `local::try_apply`, by the overrides of any keys that have them.

@@ -198,7 +198,7 @@ import signal, sluicegate
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 bucket = sluicegate.TokenBucket(5, 1 / 3600, store={shared_url!r}, name="limit")
 bucket.consume(3)
-import sluicegate._waiting
+import sluicegate._drive.blocking
 signal.setitimer(signal.ITIMER_REAL, 0.2)
 bucket.acquire(5)
 """

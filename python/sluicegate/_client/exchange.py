@@ -6,12 +6,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from sluicegate._client._native import Call, Policy
-from sluicegate._client.waiting import Awaiting, Blocking, Turn
-from sluicegate._native import Limiter
+from sluicegate._client._native import OutgoingCall, Policy
+from sluicegate._drive.blocking import drive
+from sluicegate._native import Limiter, Task
 
 TRIES = 5
 DEADLINE = 300.0
@@ -44,14 +44,11 @@ def host_of(url: str) -> str:
 
 
 class Exchange(ABC, Generic[Response]):
-    """A subclass speaks to one HTTP library."""
-
-    waiting: ClassVar[Blocking | Awaiting] = Blocking()
+    """A subclass speaks to one HTTP library. Where that is sync, no coroutine here suspends."""
 
     def __init__(self, policy: Policy, method: str, url: str, has_idempotency_key: bool) -> None:
-        self._policy = policy
-        self._host = host_of(url)
-        self._call = Call(policy, self._host, method, has_idempotency_key)
+        self._has_slots = policy.has_slots
+        self._call = OutgoingCall(policy, host_of(url), method, has_idempotency_key)
 
     @abstractmethod
     async def send(self) -> Response: ...
@@ -64,41 +61,34 @@ class Exchange(ABC, Generic[Response]):
     async def discard(self, response: Response) -> None: ...
 
     @abstractmethod
-    def release_on_close(self, response: Response, turn: Turn) -> bool:
-        """Has the response release the turn. False if it is already complete."""
+    def release_on_close(self, response: Response) -> bool:
+        """Has the response call `release`. False if it is already complete."""
+
+    async def wait_for(self, task: Task[None] | None) -> None:
+        drive(task)
+
+    async def release(self) -> None:
+        drive(self._call.release())
 
     async def run(self) -> Response:
         while True:
-            turn = await self.waiting.turn(self._policy.limiter, self._host, self._call.time_left())
+            await self.wait_for(self._call.wait_for_turn())
             is_handed_on = False
             try:
-                if await self._may_depart(turn) and (response := await self._try(turn)) is not None:
-                    is_handed_on = self._policy.has_slots and self.release_on_close(response, turn)
+                if (response := await self._try()) is not None:
+                    is_handed_on = self._has_slots and self.release_on_close(response)
                     return response
             finally:
-                if self._policy.has_slots and not is_handed_on:
-                    await turn.release()
-            await self.waiting.sleep(self._call.rest())
+                if self._has_slots and not is_handed_on:
+                    await self.release()
 
-    async def _may_depart(self, turn: Turn) -> bool:
-        """Asked after the turn has come, since a pause may have begun during the wait."""
-        may_depart = False
-        try:
-            may_depart = await self.waiting.call(self._call.depart)
-        finally:
-            if not may_depart:
-                await turn.settle(0)
-        return may_depart
-
-    async def _try(self, turn: Turn) -> Response | None:
+    async def _try(self) -> Response | None:
         """The response, unless the request is to go again."""
         call, response, is_final = self._call, await self.send(), False
         try:
-            call.hear(response.status_code, list(response.headers.items()))
-            while await self.waiting.call(call.book):
-                pass
-            if call.is_recounted:
-                await turn.settle(0)
+            await self.wait_for(
+                call.note_response(response.status_code, [*response.headers.items()])
+            )
             is_final = not (call.plan_retry() and self.rewind())
         finally:
             if not is_final:

@@ -33,10 +33,9 @@ def _late_limits(provided: list[Provided]) -> Any:
     names = {f"value_{nth}": value for nth, value in enumerate(provided)}
 
     async def rate_limits(connection: HTTPConnection, **values: object) -> None:
-        if visit := connection.scope.get("sluicegate"):
+        if admission := connection.scope.get("sluicegate"):
             connection.scope["sluicegate.provided"] = {names[name]: values[name] for name in names}
-            for stage in visit.plan.late:
-                await stage.gate._charge(visit, await stage.terms(visit, connection))
+            await admission.enforce(admission.plan.late, connection)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter("connection", keyword, annotation=HTTPConnection)]

@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, cast
 
+from sluicegate._drive.awaiting import drive_async
+from sluicegate._gate.admission import Admission
 from sluicegate._gate.base import App, BaseGate
 from sluicegate._gate.limit import (
     MESSAGE,
     PREFLIGHT,
     Limit,
     OfRequest,
-    Term,
     is_preflight,
     result_of,
 )
-from sluicegate._gate.plan import NO_PLAN, Plan, Stage
-from sluicegate._gate.visit import AsyncVisit
-from sluicegate._waiting import wait_async
+from sluicegate._gate.plan import NO_PLAN, Plan
+from sluicegate._native import Stage, Task
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -30,12 +31,36 @@ AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 _POLICY_VIOLATION = {"code": 1008, "reason": "Too Many Requests"}
 
 
-class AsgiVisit(AsyncVisit):
-    __slots__ = ("message_plan", "receive", "scope")
+class AsgiAdmission(Admission):
+    __slots__ = ("message_plan", "receive", "scope", "seen")
+    is_async = True
     scope: Scope
     receive: Receive
     message_plan: Plan
     """On a WebSocket, the limits of its messages."""
+    seen: deque[Message]
+    """The messages that the app's functions have read. It is set only if there are any."""
+
+    async def enforce(self, stages: list[Stage], request: Any) -> None:
+        await self.conclude(self.admit(stages, self.scope, request), request)
+
+    async def conclude(self, started: Task[bool] | bool, request: Any) -> None:
+        """Raises `Refused` unless what `admit` returned ends in an admission."""
+        try:
+            if not await drive_async(started):
+                raise Refused
+        finally:
+            if hasattr(self, "seen"):
+                self.receive = partial(_replay, self.seen, self.receive)
+                del self.seen
+                await request.close()
+
+    async def record(self) -> Message:
+        """A `receive` for the app's functions, which leaves the body readable for the endpoint."""
+        message = await self.receive()
+        self.seen = getattr(self, "seen", deque())
+        self.seen.append(message)
+        return message
 
     async def send_body(self, send: Send, message: Message) -> None:
         """Closes before the last part, so that a client's next request finds its slot free."""
@@ -44,44 +69,46 @@ class AsgiVisit(AsyncVisit):
         await send(message)
 
 
-_current: ContextVar[AsgiVisit | None] = ContextVar("sluicegate", default=None)
+async def _replay(seen: deque[Message], receive: Receive) -> Message:
+    return seen.popleft() if seen else await receive()
+
+
+_current: ContextVar[AsgiAdmission | None] = ContextVar("sluicegate", default=None)
 
 
 class Refused(Exception):
     """Carries a refusal out of the endpoint, past anything that might take it for a result."""
 
-    def __init__(self, gate: AsgiGate[Any]) -> None:
-        self.gate = gate
-
 
 async def serve(
-    visit: AsgiVisit, handle: AsgiApp, scope: Scope, receive: Receive, send: Send
+    admission: AsgiAdmission, handle: AsgiApp, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Runs the early limits of the visit's plan, and then the handler."""
-    visit.scope, visit.receive = scope, receive
-    token = _current.set(visit)
+    """Runs the early limits of the admission's plan, and then the handler."""
+    admission.scope, admission.receive = scope, receive
+    token = _current.set(admission)
     try:
-        for stage in visit.plan.early:
-            if not stage.is_instant:
-                await stage.gate._admit(visit, stage)
-            elif (answer := visit.charge(scope, stage.fixed)) is not True and (
-                answer is False or not await wait_async(visit, False)
-            ):
-                raise Refused(stage.gate)
+        plan = admission.plan
+        if stages := plan.early:
+            request = stages[0].gate._request(scope, admission.record) if plan.is_dynamic else None
+            if (started := admission.admit(stages, scope, request)) is not True:
+                await admission.conclude(started, request)
+                receive = admission.receive
         if scope["type"] == "websocket":
-            visit.receive = _limiting_messages(visit.message_plan, scope, receive, send)
-        await handle(scope, visit.receive, send)
-    except Refused as refused:
-        await refused.gate._refuse(visit, send)
+            receive = admission.receive = _limiting_messages(
+                admission.message_plan, scope, receive, send
+            )
+        await handle(scope, receive, send)
+    except Refused:
+        await admission.refused_by._refuse(admission, send)
     except Exception as error:
-        visit.status = visit.status or getattr(error, "status_code", None)
+        admission.status = admission.status or getattr(error, "status_code", None)
         raise
     finally:
         _current.reset(token)
-        visit.plan = NO_PLAN  # A task that outlives the request is no part of it.
+        admission.plan = NO_PLAN  # A task that outlives the request is no part of it.
         scope.pop("sluicegate", None)  # A cycle would wait for the collector.
-        if visit.is_open:
-            await visit.close_async()
+        if admission.is_open:
+            await admission.close_async()
 
 
 def _limiting_messages(plan: Plan, scope: Scope, receive: Receive, send: Send) -> Receive:
@@ -91,16 +118,15 @@ def _limiting_messages(plan: Plan, scope: Scope, receive: Receive, send: Send) -
     async def limited() -> Message:
         message = await receive()
         if message["type"] == "websocket.receive":
-            visit = AsgiVisit(True, None)
-            visit.plan, visit.scope, visit.receive = plan, scope, receive
+            admission = AsgiAdmission(True, None)
+            admission.plan, admission.scope, admission.receive = plan, scope, receive
             try:
-                for stage in plan.early:
-                    await stage.gate._admit(visit, stage)
+                await admission.enforce(plan.early, plan.early[0].gate._request(scope, receive))
             except Refused:
                 await send({"type": "websocket.close", **_POLICY_VIOLATION})
                 return {"type": "websocket.disconnect", **_POLICY_VIOLATION}
             finally:
-                await visit.close_async()
+                await admission.close_async()
         return message
 
     return limited if plan.early else receive
@@ -108,7 +134,7 @@ def _limiting_messages(plan: Plan, scope: Scope, receive: Receive, send: Send) -
 
 class AsgiGate(BaseGate[App]):
     _callables_run_late = False
-    _current_visit = _current.get
+    _current_admission = _current.get
 
     def limit_messages(
         self,
@@ -126,41 +152,15 @@ class AsgiGate(BaseGate[App]):
         """What the app's callables are given."""
         return scope
 
-    async def _admit(self, visit: AsgiVisit, stage: Stage) -> None:
-        await self._charge(visit, stage.fixed or await self._terms(visit, stage))
-
-    async def _charge(self, visit: AsgiVisit, terms: list[Term]) -> None:
-        if not await visit.admit(visit.scope, terms):
-            raise Refused(self)
-
-    async def _terms(self, visit: AsgiVisit, stage: Stage) -> list[Term]:
-        """Asks the app's callables, and leaves the body readable for the endpoint."""
-        receive, seen = visit.receive, deque[Message]()
-
-        async def record() -> Message:
-            seen.append(await receive())
-            return seen[-1]
-
-        async def replay() -> Message:
-            return seen.popleft() if seen else await receive()
-
-        request = self._request(visit.scope, record)
-        try:
-            return await stage.terms(visit, request)
-        finally:
-            if seen:
-                visit.receive = replay
-                await request.close()
-
-    async def _refuse(self, visit: AsgiVisit, send: Send) -> None:
-        scope, kind = visit.scope, "http.response"
+    async def _refuse(self, admission: AsgiAdmission, send: Send) -> None:
+        scope, kind = admission.scope, "http.response"
         if scope["type"] == "websocket":
             kind = "websocket.http.response"
             if kind not in (scope.get("extensions") or ()):
                 return await send({"type": "websocket.close", **_POLICY_VIOLATION})
-        if response := await self._own_response(visit):
-            return await response(scope, visit.receive, send)
-        body = visit.problem
+        if response := await self._own_response(admission):
+            return await response(scope, admission.receive, send)
+        body = admission.problem
         headers = [
             (b"content-type", b"application/problem+json"),
             (b"content-length", b"%d" % len(body)),
@@ -168,12 +168,12 @@ class AsgiGate(BaseGate[App]):
         await send({"type": f"{kind}.start", "status": 429, "headers": headers})
         return await send({"type": f"{kind}.body", "body": body})
 
-    async def _own_response(self, visit: AsgiVisit) -> AsgiApp | None:
+    async def _own_response(self, admission: AsgiAdmission) -> AsgiApp | None:
         """The app's word on a refusal."""
         if self._on_limit is None:
             return None
         response = await result_of(
-            self._on_limit, self._request(visit.scope, visit.receive), visit.decision
+            self._on_limit, self._request(admission.scope, admission.receive), admission.decision
         )
         if response is not None and not callable(response):
             raise TypeError(

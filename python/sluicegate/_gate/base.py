@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from sluicegate import keys
 from sluicegate._gate import marks, metrics
+from sluicegate._gate.admission import RequestReservation
 from sluicegate._gate.limit import Limit, OfRequest, Target, check_callable, check_flag, check_name
 from sluicegate._gate.named import NamedLimits
 from sluicegate._gate.plan import NO_PLAN, Account, Planner
 from sluicegate._gate.storage import Space, Storage
-from sluicegate._gate.visit import RequestReservation
 from sluicegate._native import Adaptive, Decision, HttpOptions, Monitor, Rate
 
 if TYPE_CHECKING:
@@ -150,19 +150,19 @@ class BaseGate(ABC, Generic[App]):
 
         That is under the limit called `name`, or else under the endpoint's own limit.
         """
-        visit = self._current_visit()
-        if not self._enabled or (visit is None and not self._is_serving()):
+        admission = self._current_admission()
+        if not self._enabled or (admission is None and not self._is_serving()):
             return RequestReservation(None)
         chosen = [
             (limit, budget)
-            for limit, budget, is_own in (visit.plan if visit else NO_PLAN).budgets
+            for limit, budget, is_own in (admission.plan if admission else NO_PLAN).budgets
             if limit.gate is self and (limit.name == name if name else is_own)
         ]
         chosen = [(limit, budget) for limit, budget in chosen if limit.cost != 1] or chosen
         if not chosen or (name is None and len(chosen) > 1):
             wanted = f"no limit named {name!r}" if name else f"{len(chosen)} limits of its own"
             raise LookupError(f"this request has {wanted}; name the one to settle")
-        return RequestReservation((visit, chosen[0][1]))
+        return RequestReservation((admission, chosen[0][1]))
 
     def usage(self, name: str, key: _Key | None = None, *, rate: str | None = None) -> Decision:
         """What the limit called `name` would tell this client's next request. Spends nothing.
@@ -252,8 +252,8 @@ class BaseGate(ABC, Generic[App]):
         """Makes sure that marks on the group will be found, or that their absence is loud."""
 
     @abstractmethod
-    def _current_visit(self) -> Any:
-        """The `Visit` of the request in progress, if a gate has seen it."""
+    def _current_admission(self) -> Any:
+        """The `Admission` of the request in progress, if a gate has seen it."""
 
 
 def not_attached(what: str) -> str:

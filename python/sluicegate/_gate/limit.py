@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sluicegate import keys
-from sluicegate._native import Budget, KeySource, Limiter, Rate, check_cost, read_max_wait
+from sluicegate._native import KeySource, Limiter, Rate, check_cost, read_max_wait
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -19,14 +19,11 @@ if TYPE_CHECKING:
 
 Target = TypeVar("Target")
 OfRequest = Callable[[Any], Any]
-Term = tuple[Budget, Rate, object, object]
 
 PREFLIGHT = "CORS preflight"
 """Stands in for the method of such a request."""
 MESSAGE = "WEBSOCKET-MESSAGE"
 """Stands in for the method of a message on an open socket."""
-
-_parse_rate = lru_cache(maxsize=4096)(Rate)
 
 
 class Provided:
@@ -94,13 +91,17 @@ class Limit:
             callables["skip"] = self.skip
         self.is_dynamic = bool(callables)
         self.provided = [value for value in callables.values() if isinstance(value, Provided)]
-        self.is_async = any(map(is_async, callables.values()))
+        self.parse_rate = None
+        """For the text that a rate function returns."""
+        if "rate" in callables:
+            check, algorithm = self.gate._check_lasting, self.algorithm
+            self.parse_rate = lru_cache(1024)(lambda text: check(Rate(text, algorithm)))
         return callables
 
     def replacing(self, rate: str, key: KeySource | None, algorithm: str | None) -> Limit:
         other = copy.copy(self)
         other.key, other.algorithm = key or self.key, algorithm or self.algorithm
-        other.rate = _parse_rate(rate, other.algorithm)
+        other.rate = Rate(rate, other.algorithm)
         other.is_as_declared = False
         other._note_callables()
         return other
@@ -123,21 +124,6 @@ class Limit:
             return self.methods is not None and "OPTIONS" in self.methods
         return method != MESSAGE if self.methods is None else method in self.methods
 
-    async def term(self, budget: Budget, request: object) -> Term | None:
-        """Asks the app's callables. It suspends only if one of them does."""
-        rate, key, cost = self.rate, self.key, self.cost
-        if self.skip is not None and await result_of(self.skip, request):
-            return None
-        if callable(rate):
-            text = await result_of(rate, request)
-            parse = _parse_rate if isinstance(text, str) else Rate
-            rate = None if text is None else self.gate._check_lasting(parse(text, self.algorithm))
-        if rate is None:
-            return None
-        if not isinstance(key, KeySource):
-            key = await result_of(key, request)
-        return budget, rate, key, await result_of(cost, request) if callable(cost) else cost
-
 
 def is_preflight(header: Callable[[str], str | None]) -> bool:
     """Whether an OPTIONS request has the form that browsers give a preflight."""
@@ -148,6 +134,11 @@ def is_preflight(header: Callable[[str], str | None]) -> bool:
 async def result_of(function: Callable[..., Any], *args: object) -> Any:
     result = function(*args)
     return await result if hasattr(result, "__await__") else result
+
+
+async def awaited(awaitable: Awaitable[object]) -> object:
+    """A coroutine function, for a framework's bridge from sync code."""
+    return await awaitable
 
 
 def is_async(function: object) -> bool:

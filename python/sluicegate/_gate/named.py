@@ -39,7 +39,7 @@ class NamedLimits:
 
             self.policy = PolicyFile(config, lambda rate: gate._check_lasting(Rate(rate)))
             _with_a_policy.append(weakref.ref(self, _with_a_policy.remove))
-            start_upkeep()
+            start_upkeep(follow_policies)
 
     def declare(self, name: str, limit: Limit, line: object) -> None:
         if isinstance(limit.rate, Rate):

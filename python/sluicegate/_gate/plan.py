@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from sluicegate import keys
 from sluicegate._gate import marks
-from sluicegate._gate.limit import MESSAGE, PREFLIGHT, Limit, Provided, Term
-from sluicegate._native import Budget, Rate
+from sluicegate._gate.limit import MESSAGE, PREFLIGHT, Limit, Provided
+from sluicegate._native import Budget, Rate, Stage
 
 if TYPE_CHECKING:
     from sluicegate._gate.base import BaseGate
     from sluicegate._gate.storage import Space
-    from sluicegate._gate.visit import Visit
 
 # Clients can invent methods, so plans for others are not kept.
 _USUAL_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY"}
@@ -50,37 +50,6 @@ class Route:
         return "route", self.path, ",".join(sorted(methods - {"OPTIONS"} or methods))
 
 
-class Stage:
-    """Limits of one gate that are charged together."""
-
-    __slots__ = ("fixed", "gate", "is_async", "is_instant", "members")
-
-    def __init__(self, members: list[tuple[Limit, Budget]]) -> None:
-        self.members = members
-        self.gate: Any = members[0][0].gate
-        self.is_async = any(limit.is_async for limit, _ in members)
-        self.fixed: list[Term] = []
-        """The terms, if they are the same for every request."""
-        if not any(limit.is_dynamic for limit, _ in members):
-            self.fixed = [
-                (budget, cast(Rate, limit.rate), limit.key, limit.cost) for limit, budget in members
-            ]
-        self.is_instant = bool(self.fixed) and not members[0][1].is_remote
-        """Whether charging it waits for neither the app nor the network."""
-
-    async def terms(self, visit: Visit, request: object) -> list[Term]:
-        """Asks the app's callables. If one raises, the request has cost nothing."""
-        terms = []
-        try:
-            for limit, budget in self.members:
-                if term := await limit.term(budget, request):
-                    terms.append(term)
-        except BaseException:
-            visit.abandon()
-            raise
-        return terms
-
-
 @dataclass(slots=True)
 class Plan:
     place: Place = ()
@@ -89,6 +58,10 @@ class Plan:
     """These run as soon as the route is known."""
     late: list[Stage] = field(default_factory=list)
     """These run after the app's hooks."""
+    stages: list[Stage] = field(default_factory=list)
+    """Both, for a framework that runs them together."""
+    is_dynamic: bool = False
+    """Whether an early stage has a function that takes the request."""
     in_wrapper: dict[Limit, Stage] = field(default_factory=dict)
     """Each runs in its own wrapper, inside the decorators above it."""
     covered: set[Limit] = field(default_factory=set)
@@ -151,8 +124,9 @@ class Planner:
     @classmethod
     def forget_all(cls) -> None:
         Planner._changes += 1
-        while cls._in_use:
-            cls._in_use.pop().forget()
+        with contextlib.suppress(KeyError):  # None is left. Another thread may take the last.
+            while True:
+                cls._in_use.pop().forget()
 
     def forget(self) -> None:
         self.plans.clear()
@@ -199,11 +173,13 @@ def _add_stages(plan: Plan, account: Account, route: Route, method: str) -> None
             elif not has_wrapper:
                 late.append(member)
             else:
-                plan.in_wrapper[declared] = Stage([member])
+                plan.in_wrapper[declared] = Stage([member], account.gate)
         if has_wrapper and declared not in plan.in_wrapper:
             plan.covered.add(declared)
-    plan.early += [Stage(early)] if early else []
-    plan.late += [Stage(late)] if late else []
+    plan.early += [Stage(early, account.gate)] if early else []
+    plan.late += [Stage(late, account.gate)] if late else []
+    plan.stages = plan.early + plan.late
+    plan.is_dynamic = any(stage.is_dynamic for stage in plan.early)
 
 
 def _limits(gate: BaseGate[Any], route: Route, method: str) -> Iterator[tuple[Limit, Place, bool]]:

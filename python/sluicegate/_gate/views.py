@@ -12,10 +12,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from sluicegate._gate import marks
+from sluicegate._gate.admission import Admission
 from sluicegate._gate.base import App, BaseGate, not_attached
 from sluicegate._gate.limit import Limit, Target, is_async
-from sluicegate._gate.plan import NO_PLAN, Planner, Stage
-from sluicegate._gate.visit import Visit
+from sluicegate._gate.plan import NO_PLAN, Planner
+from sluicegate._native import Stage
 
 
 class ViewGate(BaseGate[App]):
@@ -44,11 +45,13 @@ class ViewGate(BaseGate[App]):
         marks.writable_marks_on(wrapper).enforces = limit
         return wrapper
 
-    def _pending(self, visit: Visit | None, limit: Limit, where: tuple[str, int]) -> Stage | None:
+    def _pending(
+        self, admission: Admission | None, limit: Limit, where: tuple[str, int]
+    ) -> Stage | None:
         """What is left for a limit's wrapper to do."""
         if not self._enabled:
             return None
-        plan = visit.plan if visit else NO_PLAN
+        plan = admission.plan if admission else NO_PLAN
         if stage := plan.in_wrapper.get(limit):
             return stage
         if account := plan.accounts.get(self):
@@ -57,9 +60,8 @@ class ViewGate(BaseGate[App]):
             if limit.provided:
                 raise RuntimeError(f"a limit with Depends goes on an endpoint, not on {where[0]}")
             applies = limit.rate is not None and limit.covers(self._current_method())
-            return (
-                Stage([(limit, account.budget(limit, (*plan.place, *where)))]) if applies else None
-            )
+            place = (*plan.place, *where)
+            return Stage([(limit, account.budget(limit, place))], self) if applies else None
         if self._is_serving():
             raise RuntimeError(not_attached(where[0] or "this view"))
         return None
@@ -76,33 +78,33 @@ class RaisingGate(ViewGate[App]):
     """For frameworks that know the request in progress, and let a wrapper refuse it by raising."""
 
     def _wrapper(self, limit: Limit, where: tuple[str, int], view: Callable[..., Any]) -> object:
-        current_visit, pending = self._current_visit, self._pending
+        current_admission, pending = self._current_admission, self._pending
         enforce, enforce_sync = self._enforce, self._enforce_sync
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            visit = current_visit()
-            if (visit is None or limit not in visit.plan.covered) and (
-                stage := pending(visit, limit, where)
+            admission = current_admission()
+            if (admission is None or limit not in admission.plan.covered) and (
+                stage := pending(admission, limit, where)
             ):
-                await enforce(visit, stage)
+                await enforce(admission, stage)
             return await view(*args, **kwargs)
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            visit = current_visit()
-            if (visit is None or limit not in visit.plan.covered) and (
-                stage := pending(visit, limit, where)
+            admission = current_admission()
+            if (admission is None or limit not in admission.plan.covered) and (
+                stage := pending(admission, limit, where)
             ):
-                enforce_sync(visit, stage)
+                enforce_sync(admission, stage)
             return view(*args, **kwargs)
 
         return limited_async if is_async(view) else limited
 
     @abstractmethod
-    def _enforce(self, visit: Any, stage: Stage) -> Awaitable[None]:
+    def _enforce(self, admission: Any, stage: Stage) -> Awaitable[None]:
         """Charges the stage from inside a wrapper, and raises to refuse."""
 
     @abstractmethod
-    def _enforce_sync(self, visit: Any, stage: Stage) -> None: ...
+    def _enforce_sync(self, admission: Any, stage: Stage) -> None: ...
 
 
 def is_called_from(*modules: str) -> bool:

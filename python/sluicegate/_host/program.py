@@ -21,7 +21,6 @@ _told_to_children: list[object] = []
 
 
 def install() -> None:
-    _native.set_hooks(_before_first_limiter, _reduce)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_child=_native.after_fork)
 
@@ -37,7 +36,7 @@ def share() -> None:
 
 def owns(store_name: str) -> bool:
     if _group is None:
-        _before_first_limiter()
+        before_first_limiter()
     return _group is not None and store_name.startswith(_group)
 
 
@@ -90,7 +89,7 @@ def _on_this_site(known: list[object]) -> list[object]:
     return [(site, it) for it in known]
 
 
-def _before_first_limiter() -> None:
+def before_first_limiter() -> None:
     """Several threads may get here at once, and none may go on until the answer is acted on."""
     global _has_limiters, _started_alone
     had_limiters, _has_limiters = _has_limiters, True
@@ -137,12 +136,6 @@ def _before_start() -> None:
     if _group and known != _told_to_children:
         groups.add_tokens(groups.PROGRAM, _group, known)
         _told_to_children[:] = known
-
-
-def _reduce(limiter: _native.Limiter) -> object:
-    from sluicegate._host import copies
-
-    return copies.reduce(limiter)
 
 
 class _StartWatcher:

@@ -7,7 +7,8 @@ from collections.abc import Container
 from typing import Any, cast
 
 from sluicegate import asgi
-from sluicegate._gate.asgi import AsgiVisit, Message, Receive, Scope, Send
+from sluicegate._drive.awaiting import drive_async
+from sluicegate._gate.asgi import AsgiAdmission, Message, Receive, Scope, Send
 from sluicegate._gate.plan import Plan, Route
 from sluicegate._native import Rate
 from sluicegate._policy import PolicyFile
@@ -39,20 +40,25 @@ class Service(asgi.Gate):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """With no app to run behind the limits, it skips what a gate keeps ready for one."""
-        visit, path = AsgiVisit(True, send), scope["path"]  # A new visit takes up any edit.
+        admission, path = (
+            AsgiAdmission(True, send),
+            scope["path"],
+        )  # A new admission takes up any edit.
         plan = self._planner.plans.get((path, _METHOD)) or self._plan_by_names(path[1:])
         if plan is None:
             return await self.app(scope, receive, send)
         try:
-            if await visit.admit(scope, plan.early[0].fixed):
-                await visit.send(_ADMITTED)
+            if (started := admission.admit(plan.early, scope, None)) is True or await drive_async(
+                started
+            ):
+                await admission.send(_ADMITTED)
                 await send(_NO_BODY)
             else:
-                visit.scope, visit.receive = scope, receive
-                await self._refuse(visit, visit.send)
+                admission.scope, admission.receive = scope, receive
+                await self._refuse(admission, admission.send)
         finally:
-            if visit.is_open:
-                await visit.close_async()
+            if admission.is_open:
+                await admission.close_async()
 
     def _app_name(self, app: object) -> str:
         return self._policy_path
@@ -89,11 +95,11 @@ class Service(asgi.Gate):
         else:
             await _send_text(send, 404, "The policy file has no limit of that name.\n")
 
-    async def _refuse(self, visit: AsgiVisit, send: Send) -> None:
+    async def _refuse(self, admission: AsgiAdmission, send: Send) -> None:
         async def with_status(message: Message) -> None:
             await send({**message, "status": self._refuse_with} if "status" in message else message)
 
-        await super()._refuse(visit, with_status)
+        await super()._refuse(admission, with_status)
 
     def _check_lasting(self, rate: Rate) -> Rate:
         """The gate passes each rate of the policy file through here."""

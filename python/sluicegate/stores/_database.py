@@ -56,6 +56,8 @@ class Database(ABC):
     """The driver's exceptions, besides `OSError`. Any other goes to the caller as it is."""
     max_connections: int = 8
     """For each process. Further callers wait their turn."""
+    timeout: float = 0.4
+    """How many seconds an async call may wait for its turn. After that, `on_error` decides."""
     clock_error: float = 0.001
     """By how many seconds `Connection.now` may be out."""
 

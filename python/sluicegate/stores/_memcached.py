@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ssl
 import time
+from typing import Any
 
 from pymemcache import MemcacheError, MemcacheServerError
 from pymemcache.client.base import Client
@@ -23,7 +24,8 @@ class Memcached(Database):
     errors = (MemcacheError,)
     clock_error = 2.1  # It counts whole seconds, from a start that it rounded, and ticks late.
 
-    def __init__(self, server: tuple[str, int] | str, prefix: str, settings: dict[str, object]):
+    def __init__(self, server: tuple[str, int] | str, prefix: str, settings: dict[str, Any]):
+        self.timeout = settings["timeout"]
         self.server, self.prefix, self.settings = server, prefix, settings
         place = server if isinstance(server, str) else "{}:{}".format(*server)
         self.name = f"{place} ({prefix})"

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Collection
 from typing import Any
-from urllib.parse import unquote
 
+from sluicegate._native import parse_hosts, parse_url
 from sluicegate.stores._database import Database
 
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
@@ -18,33 +18,18 @@ _DRIVERS = {
     "memcached": "pymemcache",
     "mongodb": "pymongo",
 }
-_PARTS = re.compile(
-    # A password may hold an unescaped "@" or "/", so it runs to the last "@" before the options.
-    r"(?P<scheme>[^:]*)://(?:(?P<user>[^:/?]*)(?::(?P<password>(?:(?!\?\w+=).)*))?@)?"
-    r"(?P<hosts>[^/?]*)/?(?P<path>[^?]*)\??(?P<query>.*)",
-    re.DOTALL,
-)
-_HOST = re.compile(r"(?:\[([\w:.%]+)\]|([\w.%-]*))(?::(\d{1,5}))?", re.ASCII)
 
 
 class Url:
     """Its parts, unescaped. `settings` are more keywords for the driver."""
 
     def __init__(self, text: str) -> None:
-        parts = _PARTS.fullmatch(text.strip())
-        if parts is None:
-            raise ValueError("the store is not a URL")
+        self.scheme, self.user, self.password, self.authority, self.path, options = parse_url(text)
+        self.options = dict(options)
         self.settings: dict[str, Any] = {}
-        self.scheme = parts["scheme"].lower()
         # As in SQLAlchemy's URLs, a driver may be named after a plus.
         product = self.scheme.partition("+")[0]
         self.product = _ALIASES.get(product, product)
-        self.user, self.password, self.path = (
-            unquote(parts[name] or "") for name in ("user", "password", "path")
-        )
-        self.authority: str = parts["hosts"]
-        pairs = (option.partition("=") for option in parts["query"].split("&") if option)
-        self.options = {unquote(name): unquote(value) for name, _, value in pairs}
         is_relative = self.product == "sqlite" and not os.path.isabs(self.path)
         self._origin = text, os.getcwd() if is_relative else ""
 
@@ -70,11 +55,10 @@ class Url:
 
     def hosts(self, default_port: int) -> list[tuple[str, int]]:
         """A host is empty if only a port is given, or nothing."""
-        found = [_HOST.fullmatch(host.strip()) for host in self.authority.split(",")]
-        hosts = [(unquote(it[1] or it[2]), int(it[3] or default_port)) for it in found if it]
-        if len(hosts) < len(found) or not all(0 < port < 65536 for _, port in hosts):
-            raise self.invalid("write host or host:port, with a port from 1 to 65535")
-        return hosts
+        try:
+            return parse_hosts(self.authority, default_port)
+        except ValueError as error:
+            raise self.invalid(str(error)) from None
 
     def take_timeout(self) -> float:
         try:

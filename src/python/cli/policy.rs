@@ -6,6 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::policy::{self, Fault, KeyFrom, Limit};
+use crate::python::invoke::Invoke;
 
 /// A name, a rate, a `KeySource` and an algorithm.
 type Entry<'py> = (String, String, Option<Bound<'py, PyAny>>, Option<String>);
@@ -25,13 +26,13 @@ pub fn parse<'py>(
     };
     let entry = |Limit { name, rate, key, algorithm }| {
         if let Some(check) = check {
-            check.call1((rate.get_ref(),)).map_err(|error| locate(rate.span(), error))?;
+            check.invoke((rate.get_ref(),)).map_err(|error| locate(rate.span(), error))?;
         }
         let key = key.map(|key| {
             match key.get_ref() {
-                KeyFrom::ClientAddress => key_source.call1(("client_address",)),
-                KeyFrom::Everyone => key_source.call1(("everyone",)),
-                KeyFrom::Header(name) => key_source.call1(("header", name)),
+                KeyFrom::ClientAddress => key_source.invoke(("client_address",)),
+                KeyFrom::Everyone => key_source.invoke(("everyone",)),
+                KeyFrom::Header(name) => key_source.invoke(("header", name)),
             }
             .map_err(|error| locate(key.span(), error))
         });

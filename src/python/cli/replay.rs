@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyIterator;
 
-use crate::python::rate::Rate;
+use crate::python::gate::rate::Rate;
 use crate::replay::{self, Log, Traffic};
 
 /// Each log is a name and its blocks of bytes. Returns the report as JSON.

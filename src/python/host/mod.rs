@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyImportError, PyRuntimeError};
+use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use super::fastcall;
+use super::{fastcall, hooks};
 use crate::key::{Digest, Key};
 use crate::store::program::Program;
 use crate::store::shared;
@@ -20,18 +20,7 @@ pub use placement::{place, prepare_to_copy};
 
 /// Taken only while attached to Python, and never across a call into it, so never across a fork.
 static PROGRAM: Mutex<Option<Program>> = Mutex::new(None);
-static HOOKS: Mutex<Option<Hooks>> = Mutex::new(None);
 static HAS_LIMITERS: AtomicBool = AtomicBool::new(false);
-
-struct Hooks {
-    on_first_limiter: Py<PyAny>,
-    reduce: Py<PyAny>,
-}
-
-fn hook(py: Python<'_>, which: fn(&Hooks) -> &Py<PyAny>) -> PyResult<Py<PyAny>> {
-    let hook = HOOKS.lock().as_ref().map(|hooks| which(hooks).clone_ref(py));
-    hook.ok_or_else(|| PyRuntimeError::new_err("sluicegate has not been fully imported"))
-}
 
 fn with_program<T>(py: Python<'_>, work: impl FnOnce(&mut Program) -> T) -> PyResult<T> {
     let (result, warnings) = {
@@ -39,21 +28,16 @@ fn with_program<T>(py: Python<'_>, work: impl FnOnce(&mut Program) -> T) -> PyRe
         let program = program.get_or_insert_default();
         (work(program), program.take_warnings())
     };
-    warnings.iter().try_for_each(|warning| super::warn(py, warning)).map(|()| result)
+    warnings.iter().try_for_each(|warning| hooks::warn(py, warning)).map(|()| result)
 }
 
 /// Before its first limiter, a process finds out whether its program has others.
 fn note_limiter(py: Python<'_>) -> PyResult<()> {
     if !HAS_LIMITERS.load(Relaxed) {
-        hook(py, |hooks| &hooks.on_first_limiter)?.call0(py)?;
+        hooks::call(py, "before_first_limiter", ())?;
         HAS_LIMITERS.store(true, Relaxed);
     }
     Ok(())
-}
-
-/// How a limiter is pickled and copied.
-pub fn reduce<'py>(limiter: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    hook(limiter.py(), |hooks| &hooks.reduce)?.bind(limiter.py()).call1((limiter,))
 }
 
 /// Our classes and caches belong to the process, so only one of its interpreters can have them.
@@ -68,11 +52,6 @@ pub fn refuse_a_second_interpreter(py: Python<'_>) -> PyResult<()> {
         )),
         _ => Ok(()),
     }
-}
-
-#[pyfunction]
-pub fn set_hooks(on_first_limiter: Py<PyAny>, reduce: Py<PyAny>) {
-    let _dropped_unlocked = HOOKS.lock().replace(Hooks { on_first_limiter, reduce });
 }
 
 /// Moves the usage of every limiter that has no store to the shared store called `name`.

@@ -23,6 +23,10 @@ pub trait Driver: Send + Sync {
     fn max_connections(&self) -> usize;
     /// How far a reading of the server's clock may be out.
     fn clock_error(&self) -> Micros;
+    /// How long an event loop's call may queue.
+    fn timeout(&self) -> Micros;
+    /// Tells the calling thread or greenlet from the others.
+    fn caller(&self) -> Result<u64, Failure>;
     fn connect(&self) -> Result<Box<dyn Connection>, Failure>;
     fn parker(&self) -> Result<Box<dyn Parker>, Failure>;
     /// As `Server::repeat`.

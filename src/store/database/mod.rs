@@ -13,10 +13,12 @@ mod server_clock;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::remote::{Call, Failure, Server, Task};
+use super::io::{BoxFuture, Io};
+use super::remote::{Batching, Call, Failure, Results, Server, Task};
+use crate::clock::{self, Micros};
 use crate::key::{Digest, Key};
 use driver::Driver;
-use server::{Database, Results};
+use server::Database;
 
 /// One server, or several that each hold a share of the keys.
 pub struct Databases(Vec<Database>);
@@ -35,10 +37,9 @@ impl Databases {
             count => (0..count).max_by_key(score).unwrap_or(0),
         }
     }
-}
 
-impl Server for Databases {
-    fn apply(&self, calls: &[Call]) -> Results {
+    /// Makes one write for each key.
+    fn apply_by_key(&self, calls: &[Call], queued_for: Option<Micros>) -> Results {
         let key_of = |nth: &usize| calls[*nth].charges[0].key;
         let mut order: Vec<usize> = (0..calls.len()).collect();
         order.sort_by_key(|nth| (key_of(nth).0, key_of(nth).1));
@@ -51,7 +52,7 @@ impl Server for Databases {
             let (database, failure) = (&self.0[place], &mut failures[place]);
             let applied = match failure.clone() {
                 Some(failure) => Err(failure),
-                None => database.apply(key, &own.collect::<Vec<_>>()),
+                None => database.apply(key, &own.collect::<Vec<_>>(), queued_for),
             };
             let answers = applied.unwrap_or_else(|why| {
                 vec![Err(failure.insert(why).clone().at(&database.driver.name())); group.len()]
@@ -59,6 +60,22 @@ impl Server for Databases {
             group.iter().zip(answers).for_each(|(nth, answer)| results[*nth] = Some(answer));
         }
         results.into_iter().flatten().collect()
+    }
+}
+
+impl Server for Databases {
+    fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results> {
+        Box::pin(async move {
+            if !calls.is_empty() {
+                io.on_a_thread().await;
+            }
+            self.apply_by_key(calls, io.queued_at.map(|at| clock::uptime() - at))
+        })
+    }
+
+    fn batching(&self) -> Batching {
+        let connections = self.0.iter().map(|database| database.driver.max_connections());
+        Batching { max_in_flight: connections.sum(), is_by_key: true }
     }
 
     fn probe(&self, key: Digest) -> Result<(), Failure> {

@@ -6,12 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::driver::{Connection, Driver, Parker};
+use crate::clock::{Micros, SECOND};
 use crate::key::Digest;
 use crate::store::lock::PerProcess;
 use crate::store::remote::Failure;
 
-/// Going out of turn is safe, and ends the wait of a signal handler that interrupted the holder.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// A thread that has waited this long goes out of turn, which is safe.
+const LONGEST_WAIT: Micros = 30 * SECOND;
 
 pub struct Pool {
     size: usize,
@@ -21,27 +22,35 @@ pub struct Pool {
 #[derive(Default)]
 struct State {
     idle: Vec<Box<dyn Connection>>,
-    /// The keys whose turn it is.
-    busy: Vec<Digest>,
+    busy: Vec<Turn>,
     /// None of them could begin now.
     waiting: VecDeque<Arc<Waiter>>,
 }
 
-struct Waiter {
+#[derive(Clone, Copy, PartialEq)]
+struct Turn {
     key: Digest,
+    caller: u64,
+}
+
+struct Waiter {
+    turn: Turn,
     parker: Box<dyn Parker>,
     verdict: OnceLock<Result<(), Failure>>,
 }
 
 impl State {
     fn has_room_for(&self, key: Digest, size: usize) -> bool {
-        self.busy.len() < size && !self.busy.contains(&key)
+        self.busy.len() < size && self.busy.iter().all(|turn| turn.key != key)
     }
 
-    fn try_begin(&mut self, key: Digest, size: usize) -> bool {
-        let has_room = self.has_room_for(key, size);
-        self.busy.extend(has_room.then_some(key));
-        has_room
+    /// A signal handler goes out of turn, since the call that it interrupted cannot end before it.
+    fn try_begin(&mut self, turn: Turn, size: usize) -> bool {
+        let mut turns = self.busy.iter().chain(self.waiting.iter().map(|waiter| &waiter.turn));
+        let may_begin =
+            self.has_room_for(turn.key, size) || turns.any(|other| other.caller == turn.caller);
+        self.busy.extend(may_begin.then_some(turn));
+        may_begin
     }
 }
 
@@ -51,13 +60,18 @@ impl Pool {
     }
 
     /// Runs `work` on a connection, once it is `key`'s turn. One that has failed is never reused.
+    ///
+    /// An event loop's calls could queue without bound, so they say how long they have
+    /// `queued_for`, and their queueing counts towards the time-out.
     pub fn in_turn<T>(
         &self,
         driver: &dyn Driver,
         key: Digest,
+        queued_for: Option<Micros>,
         work: impl FnOnce(&dyn Connection) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        self.begin(driver, key)?;
+        let turn = Turn { key, caller: driver.caller()? };
+        self.begin(driver, turn, queued_for.map(|queued| driver.timeout() - queued))?;
         let result = self.connection(driver).and_then(|connection| {
             let done = work(&*connection)?;
             self.state.with(|state| state.idle.push(connection));
@@ -66,7 +80,7 @@ impl Pool {
         if let Err(outage @ Failure::Outage(_)) = &result {
             self.give_up(outage);
         }
-        self.end(key);
+        self.end(turn);
         result
     }
 
@@ -79,37 +93,51 @@ impl Pool {
         driver.connect()
     }
 
-    fn begin(&self, driver: &dyn Driver, key: Digest) -> Result<(), Failure> {
-        if self.state.with(|state| state.try_begin(key, self.size)) {
+    fn begin(
+        &self,
+        driver: &dyn Driver,
+        turn: Turn,
+        timeout: Option<Micros>,
+    ) -> Result<(), Failure> {
+        let too_slow = || Failure::Outage("calls queue for longer than its time-out".into());
+        if timeout.is_some_and(|timeout| timeout <= 0) {
+            return Err(too_slow());
+        }
+        if self.state.with(|state| state.try_begin(turn, self.size)) {
             return Ok(());
         }
-        let waiter = Arc::new(Waiter { key, parker: driver.parker()?, verdict: OnceLock::new() });
+        let waiter = Arc::new(Waiter { turn, parker: driver.parker()?, verdict: OnceLock::new() });
         let has_begun = self.state.with(|state| {
-            let has_begun = state.try_begin(key, self.size);
+            let has_begun = state.try_begin(turn, self.size);
             state.waiting.extend((!has_begun).then(|| waiter.clone()));
             has_begun
         });
         if has_begun {
             return Ok(());
         }
-        let waited = waiter.parker.park(LONGEST_WAIT);
+        let waited =
+            waiter.parker.park(Duration::from_micros(timeout.unwrap_or(LONGEST_WAIT) as u64));
         self.state.with(|state| {
             waiter.verdict.get().cloned().unwrap_or_else(|| {
                 state.waiting.retain(|other| !Arc::ptr_eq(other, &waiter));
-                state.busy.push(key);
+                if timeout.is_some() {
+                    return Err(too_slow());
+                }
+                state.busy.push(turn);
                 Ok(())
             })
         })?;
-        waited.inspect_err(|_| self.end(key))
+        waited.inspect_err(|_| self.end(turn))
     }
 
-    fn end(&self, key: Digest) {
+    fn end(&self, turn: Turn) {
         let next = self.state.with(|state| {
-            state.busy.swap_remove(state.busy.iter().position(|busy| *busy == key)?);
+            state.busy.swap_remove(state.busy.iter().position(|busy| *busy == turn)?);
             let mut waiting = state.waiting.iter();
-            let place = waiting.position(|waiter| state.has_room_for(waiter.key, self.size))?;
+            let place =
+                waiting.position(|waiter| state.has_room_for(waiter.turn.key, self.size))?;
             let next = state.waiting.remove(place)?;
-            state.busy.push(next.key);
+            state.busy.push(next.turn);
             _ = next.verdict.set(Ok(()));
             Some(next)
         });

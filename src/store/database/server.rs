@@ -11,9 +11,8 @@ use super::row_cache::{CachedRow, RowCache};
 use super::server_clock::ServerClock;
 use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
-use crate::store::Outcomes;
 use crate::store::lock::Striped;
-use crate::store::remote::{Call, Failure, hex};
+use crate::store::remote::{Call, Failure, Results, hex};
 
 /// A row from further ahead than this shows a step of the clock, and not two machines' readings.
 const MOST_SKEW: Micros = 5 * SECOND;
@@ -23,8 +22,6 @@ const NEW_ROWS_PER_SWEEP: u64 = 250;
 const MOST_IN_A_SWEEP: u64 = 500;
 /// A write may be turned down with the row unchanged, to end a deadlock, but not time after time.
 const MOST_UNEXPLAINED_LOSSES: u32 = 100;
-
-pub type Results = Vec<Result<Outcomes, Failure>>;
 
 pub struct Database {
     pub driver: Box<dyn Driver>,
@@ -46,9 +43,14 @@ impl Database {
     }
 
     /// Applies calls that all have `key` as their one charge, in order and in one write.
-    pub fn apply(&self, key: Digest, calls: &[&Call]) -> Result<Results, Failure> {
+    pub fn apply(
+        &self,
+        key: Digest,
+        calls: &[&Call],
+        queued_for: Option<Micros>,
+    ) -> Result<Results, Failure> {
         let mut results = None;
-        let ended = self.pool.in_turn(&*self.driver, key, |connection| {
+        let ended = self.pool.in_turn(&*self.driver, key, queued_for, |connection| {
             self.maintain(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
             let mut cached = self.row_cache.with(|row_cache| row_cache.take(key));

@@ -15,14 +15,25 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::settings::{Address, Login};
 use super::tls::{self, TlsOptions};
-use super::url::{Address, Login};
 use crate::store::descriptor::Checked;
+use crate::store::io::{Io, block_on};
 use crate::store::remote::{Failure, Task, repeat_on_a_thread};
 
 pub trait Stream: Read + Write + Send {
     /// Whether it is open, with nothing waiting to be read.
     fn is_idle(&mut self) -> bool;
+
+    /// The socket for an event loop to watch, and its time-out. With none, the stream always
+    /// blocks.
+    fn socket(&self) -> Option<(u64, Duration)> {
+        None
+    }
+
+    fn set_blocking(&mut self, _: bool) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Makes connections that are logged in, and whose reads and writes time out.
@@ -43,40 +54,76 @@ pub trait Connector: Send + Sync {
 pub struct Link {
     pub stream: Box<dyn Stream>,
     parser: Parser,
+    /// Whether commands have gone out since the last read, so that no reply is there yet.
+    has_just_sent: bool,
 }
 
 impl Link {
     pub fn new(stream: impl Stream + 'static) -> Link {
-        Link { stream: Box::new(stream), parser: Parser::new() }
+        Link { stream: Box::new(stream), parser: Parser::new(), has_just_sent: false }
     }
 
-    pub fn send(&mut self, commands: &[u8]) -> Result<(), Failure> {
-        self.stream.write_all(commands).and_then(|()| self.stream.flush()).map_err(Failure::from)
-    }
-
-    /// The next reply, which may be an error of the server's.
-    pub fn receive(&mut self) -> Result<Value, Failure> {
+    pub async fn send(&mut self, mut commands: &[u8], io: &Io) -> Result<(), Failure> {
+        self.has_just_sent = true;
         loop {
-            return match self.parser.parse_value(&mut self.stream) {
-                Ok(Value::Push { .. }) => continue,
-                Ok(value) => Ok(value),
-                Err(error) if error.is_timeout() => {
-                    Err(Failure::Outage("it did not answer in time".into()))
-                }
-                Err(error) if error.is_io_error() => Err(io_failure(error.to_string())),
-                Err(_) => Err(Failure::Misconfigured("what answers there is not Redis".into())),
+            self.stream.set_blocking(io.may_block())?;
+            let sent = match commands {
+                [] => self.stream.flush().map(|()| 0),
+                _ => self.stream.write(commands),
             };
+            match sent {
+                Ok(0) if commands.is_empty() => return Ok(()),
+                Ok(0) => return Err(io::Error::from(ErrorKind::WriteZero).into()),
+                Ok(sent) => commands = &commands[sent..],
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                // Only a huge batch or a stalled server fills the socket's buffer.
+                Err(error) if error.kind() == ErrorKind::WouldBlock && !io.may_block() => {
+                    io.on_a_thread().await
+                }
+                Err(error) => return Err(error.into()),
+            }
         }
     }
 
+    /// The next reply, which may be an error of the server's.
+    pub async fn receive(&mut self, io: &Io) -> Result<Value, Failure> {
+        let (since, mut must_wait) = (Instant::now(), std::mem::take(&mut self.has_just_sent));
+        loop {
+            let socket = self.stream.socket().filter(|_| !io.may_block());
+            if let Some((socket, timeout)) = socket.filter(|_| must_wait) {
+                io.readable(socket, timeout.saturating_sub(since.elapsed())).await;
+            }
+            self.stream.set_blocking(io.may_block())?;
+            let is_in_time = || socket.is_some_and(|(_, timeout)| since.elapsed() < timeout);
+            // The parser keeps what it has of a reply, and goes on from there the next time.
+            must_wait = match self.parser.parse_value(&mut self.stream) {
+                Ok(Value::Push { .. }) => false,
+                Ok(value) => return Ok(value),
+                Err(error) if error.is_timeout() && is_in_time() => true,
+                Err(error) if error.is_timeout() => {
+                    return Err(io::Error::from(ErrorKind::TimedOut).into());
+                }
+                Err(error) if error.is_io_error() => return Err(io_failure(error.to_string())),
+                Err(_) => {
+                    return Err(Failure::Misconfigured("what answers there is not Redis".into()));
+                }
+            }
+        }
+    }
+
+    /// Blocks until the reply has come.
+    fn round_trip(&mut self, command: &Cmd) -> Result<Value, Failure> {
+        let io = &Io::blocking();
+        block_on(self.send(&command.get_packed_command(), io))?;
+        block_on(self.receive(io))
+    }
+
     fn wants_password(&mut self) -> Result<bool, Failure> {
-        self.send(&cmd("PING").get_packed_command())?;
-        Ok(matches!(self.receive()?, Value::ServerError(_)))
+        Ok(matches!(self.round_trip(&cmd("PING"))?, Value::ServerError(_)))
     }
 
     pub fn call(&mut self, command: &Cmd) -> Result<Value, Failure> {
-        self.send(&command.get_packed_command())?;
-        match self.receive()? {
+        match self.round_trip(command)? {
             Value::ServerError(error) => Err(server_failure(&error)),
             value => Ok(value),
         }
@@ -178,7 +225,11 @@ impl Sockets {
             });
             match connected {
                 Ok(socket) => {
-                    return Ok(Timed { socket: Checked::new(socket), timeout: self.timeout });
+                    return Ok(Timed {
+                        socket: Checked::new(socket),
+                        timeout: self.timeout,
+                        is_blocking: true,
+                    });
                 }
                 Err(error) => last_error = error,
             }
@@ -230,6 +281,7 @@ fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<Vec<SocketAdd
 /// A socket whose reads outlast signals, but not the time-out.
 struct Timed {
     socket: Checked<Socket>,
+    is_blocking: bool,
     timeout: Duration,
 }
 
@@ -261,20 +313,39 @@ impl Write for Timed {
 
 impl Stream for Timed {
     fn is_idle(&mut self) -> bool {
-        if !self.socket.is_ours() {
-            return false;
+        self.socket.is_ours()
+            && (self.set_blocking(false))
+                .and_then(|()| self.socket.peek(&mut [MaybeUninit::uninit()]))
+                .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
+    fn socket(&self) -> Option<(u64, Duration)> {
+        #[cfg(unix)]
+        let number = std::os::fd::AsRawFd::as_raw_fd(&*self.socket);
+        #[cfg(windows)]
+        let number = std::os::windows::io::AsRawSocket::as_raw_socket(&*self.socket);
+        Some((number as _, self.timeout))
+    }
+
+    fn set_blocking(&mut self, blocking: bool) -> io::Result<()> {
+        if blocking != self.is_blocking {
+            self.socket.set_nonblocking(!blocking)?;
+            self.is_blocking = blocking;
         }
-        let peeked = self
-            .socket
-            .set_nonblocking(true)
-            .and_then(|()| self.socket.peek(&mut [MaybeUninit::uninit()]));
-        peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-            && self.socket.set_nonblocking(false).is_ok()
+        Ok(())
     }
 }
 
 impl Stream for StreamOwned<ClientConnection, Timed> {
     fn is_idle(&mut self) -> bool {
         self.sock.is_idle()
+    }
+
+    fn socket(&self) -> Option<(u64, Duration)> {
+        self.sock.socket()
+    }
+
+    fn set_blocking(&mut self, blocking: bool) -> io::Result<()> {
+        self.sock.set_blocking(blocking)
     }
 }

@@ -3,24 +3,26 @@
 mod link;
 mod routes;
 mod script;
+pub mod settings;
 mod tls;
-pub mod url;
 
 use std::time::{Duration, Instant};
 
 use redis::{Value, cmd};
 
-use super::Outcomes;
+use super::io::{BoxFuture, Io, block_on};
 use super::lock::PerProcess;
-use super::remote::{Call, Failure, Server, Task};
+use super::remote::{Batching, Call, Failure, Results, Server, Task};
 use crate::key::Digest;
 pub use link::{Connector, Link, Sockets, Stream};
 use routes::{Node, Routes};
 use script::Invocation;
-use url::{Address, Servers, Topology};
+use settings::{Address, Servers, Topology};
 
 /// Enough to follow a slot that moves twice, and to load the script on the way.
 const MAX_ROUNDS: usize = 6;
+/// While the server works on one batch, an event loop can work on the answers to another.
+const BATCHES_IN_FLIGHT: usize = 4;
 const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Redis {
@@ -40,6 +42,15 @@ struct Pending {
 
 type Reply = Result<Value, Failure>;
 
+impl Pending {
+    async fn receive(&self, link: &mut Link, io: &Io) -> Reply {
+        if self.asking.is_some() {
+            link.receive(io).await?;
+        }
+        link.receive(io).await
+    }
+}
+
 impl Redis {
     pub fn new(servers: Servers, connector: Box<dyn Connector>) -> Redis {
         let script_hash = redis::Script::new(script::SOURCE).get_hash().to_owned();
@@ -47,7 +58,7 @@ impl Redis {
     }
 
     /// Runs the invocations in one round trip to each server, and more only where told to.
-    fn invoke(&self, invocations: &[Invocation]) -> Vec<Reply> {
+    async fn invoke(&self, invocations: &[Invocation], io: &Io) -> Vec<Reply> {
         let unsettled = Failure::Outage("the cluster keeps redirecting".into());
         let mut replies = vec![Err(unsettled); invocations.len()];
         let all = 0..invocations.len();
@@ -55,11 +66,11 @@ impl Redis {
             all.map(|nth| Pending { nth, asking: None, needs_script: false }).collect();
         for _ in 0..MAX_ROUNDS {
             let mut batches: Vec<(Node, Vec<Pending>)> = Vec::new();
-            for call in pending.drain(..) {
-                let node = call
-                    .asking
-                    .clone()
-                    .map_or_else(|| self.node_for(invocations[call.nth].slot), Ok);
+            for call in std::mem::take(&mut pending) {
+                let node = match &call.asking {
+                    Some(node) => Ok(node.clone()),
+                    None => self.node_for(invocations[call.nth].slot, io).await,
+                };
                 match node {
                     Ok(node) => match batches.iter_mut().find(|(other, _)| *other == node) {
                         Some((_, batch)) => batch.push(call),
@@ -69,15 +80,17 @@ impl Redis {
                 }
             }
             // Every server has its work before any is waited for.
-            let links: Vec<_> =
-                batches.iter().map(|(node, batch)| self.send(node, batch, invocations)).collect();
+            let mut links = Vec::with_capacity(batches.len());
+            for (node, batch) in &batches {
+                links.push(self.send(node, batch, invocations, io).await);
+            }
             for ((node, batch), mut link) in batches.into_iter().zip(links) {
                 for call in batch {
                     let nth = call.nth;
-                    let value = link.as_mut().map_err(|failure| failure.clone()).and_then(|link| {
-                        call.asking.iter().try_for_each(|_| link.receive().map(drop))?;
-                        link.receive()
-                    });
+                    let value = match &mut link {
+                        Ok(link) => call.receive(link, io).await,
+                        Err(failure) => Err(failure.clone()),
+                    };
                     if let Err(failure) = &value {
                         link = Err(failure.clone());
                     }
@@ -100,11 +113,12 @@ impl Redis {
         replies
     }
 
-    fn send(
+    async fn send(
         &self,
         node: &Node,
         batch: &[Pending],
         invocations: &[Invocation],
+        io: &Io,
     ) -> Result<Link, Failure> {
         let mut commands = Vec::new();
         let mut has_script = false;
@@ -121,12 +135,22 @@ impl Redis {
             command.arg(keys.len()).arg(keys).arg(request).arg(overrides);
             command.write_packed_command(&mut commands);
         }
-        let mut idle = std::iter::from_fn(|| self.routes.with(|routes| routes.take(node)));
-        let mut link = match idle.find_map(|mut link| link.stream.is_idle().then_some(link)) {
+        if self.connector.needs_python() {
+            io.on_a_thread().await;
+        }
+        let mut link = match self.idle_link(node) {
             Some(link) => link,
-            None => self.connector.connect(node, false)?,
+            None => {
+                io.on_a_thread().await;
+                self.connector.connect(node, false)?
+            }
         };
-        link.send(&commands).map(|()| link)
+        link.send(&commands, io).await.map(|()| link)
+    }
+
+    fn idle_link(&self, node: &Node) -> Option<Link> {
+        let mut idle = std::iter::from_fn(|| self.routes.with(|routes| routes.take(node)));
+        idle.find_map(|mut link| link.stream.is_idle().then_some(link))
     }
 
     /// The script's reply, or the call again if the server says that it did not run.
@@ -159,12 +183,13 @@ impl Redis {
         Ok(Err(call))
     }
 
-    fn node_for(&self, slot: u16) -> Result<Node, Failure> {
+    async fn node_for(&self, slot: u16, io: &Io) -> Result<Node, Failure> {
         if let Some(node) = self.routes.with(|routes| routes.node_for(slot)) {
             return Ok(node);
         }
         // After a fork, or until a seed answers. Once one has kept the caller waiting, the rest
         // are left to the probe.
+        io.on_a_thread().await;
         let start = Instant::now();
         let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < DISCOVERY_TIMEOUT);
         self.discover(seeds, None)?;
@@ -198,13 +223,19 @@ fn unexpected_reply() -> Failure {
 }
 
 impl Server for Redis {
-    fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
-        let invocations: Vec<_> =
-            calls.iter().map(|call| Invocation::new(&self.servers.prefix, call)).collect();
-        let replies = self.invoke(&invocations).into_iter().zip(calls);
-        replies
-            .map(|(reply, call)| script::result(call, reply?).ok_or_else(unexpected_reply)?)
-            .collect()
+    fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results> {
+        Box::pin(async move {
+            let invocations: Vec<_> =
+                calls.iter().map(|call| Invocation::new(&self.servers.prefix, call)).collect();
+            let replies = self.invoke(&invocations, io).await.into_iter().zip(calls);
+            replies
+                .map(|(reply, call)| script::result(call, reply?).ok_or_else(unexpected_reply)?)
+                .collect()
+        })
+    }
+
+    fn batching(&self) -> Batching {
+        Batching { max_in_flight: BATCHES_IN_FLIGHT, is_by_key: false }
     }
 
     fn probe(&self, key: Digest) -> Result<(), Failure> {
@@ -219,7 +250,8 @@ impl Server for Redis {
         if in_doubt.is_none() {
             discovered?;
         }
-        self.invoke(&[Invocation::probe(&self.servers.prefix, key)]).remove(0).map(drop)
+        let probe = [Invocation::probe(&self.servers.prefix, key)];
+        block_on(self.invoke(&probe, &Io::blocking())).remove(0).map(drop)
     }
 
     fn is_sharded(&self) -> bool {

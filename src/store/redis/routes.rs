@@ -6,7 +6,7 @@ use std::sync::Arc;
 use redis::{Value, cmd};
 
 use super::link::{Connector, Link};
-use super::url::{Address, Topology};
+use super::settings::{Address, Topology};
 use crate::store::remote::Failure;
 
 const ALL_SLOTS: RangeInclusive<u16> = 0..=16383;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Call, Failure, Remote, answer_the_rest};
+use super::{Call, Failure, Remote, Results, fill_gaps, still_open};
 use crate::key::Digest;
-use crate::store::Outcomes;
+use crate::store::io::Io;
 use crate::store::notice::Event;
 
 /// For each shard that is down, one of its keys and the cause. There is a thread while any is.
@@ -12,19 +12,22 @@ use crate::store::notice::Event;
 pub struct Outages(Vec<(Digest, String)>);
 
 impl Remote {
-    pub(super) fn apply_unless_down(
+    pub(super) async fn apply_unless_down(
         self: &Arc<Self>,
-        calls: &[Call],
-    ) -> Vec<Result<Outcomes, Failure>> {
+        calls: &[Call<'_>],
+        io: &Io,
+    ) -> Results {
         let outages = self.outages.with(|outages| outages.0.clone());
         let results = if outages.is_empty() {
-            self.server.apply(calls)
+            self.server.apply(calls, io).await
         } else {
             let down = |call: &Call| {
                 let cause = self.cause(&outages, call.charges[0].key)?;
                 Some(Err(Failure::Outage(cause.clone())))
             };
-            answer_the_rest(calls, calls.iter().map(down).collect(), |up| self.server.apply(up))
+            let known: Vec<_> = calls.iter().map(down).collect();
+            let up = still_open(calls, &known);
+            fill_gaps(known, self.server.apply(&up, io).await).collect()
         };
         for (call, result) in calls.iter().zip(&results) {
             let key = call.charges[0].key;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::io::{BoxFuture, Io};
 use super::lock::PerProcess;
 pub use super::lock::generation;
 use super::notice::{Event, Notices};
@@ -80,16 +81,29 @@ pub fn hex(key: Digest) -> String {
     hex
 }
 
-/// Fills the gaps in `known` from `ask`, which gets the questions that are still open, in order.
-pub fn answer_the_rest<Q: Clone, A>(
-    questions: &[Q],
-    known: Vec<Option<A>>,
-    ask: impl FnOnce(&[Q]) -> Vec<A>,
-) -> Vec<A> {
-    let open = questions.iter().zip(&known).filter(|(_, known)| known.is_none());
-    let mut answers =
-        ask(&open.map(|(question, _)| question.clone()).collect::<Vec<_>>()).into_iter();
-    known.into_iter().map_while(|known| known.or_else(|| answers.next())).collect()
+/// The calls that have a gap in `known`.
+fn still_open<'a, T>(calls: &[Call<'a>], known: &[Option<T>]) -> Vec<Call<'a>> {
+    let open = calls.iter().zip(known).filter(|(_, known)| known.is_none());
+    open.map(|(call, _)| call.clone()).collect()
+}
+
+/// Fills the gaps in `known` with `answers`, in order.
+pub fn fill_gaps<T>(
+    known: Vec<Option<T>>,
+    answers: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = T> {
+    let mut answers = answers.into_iter();
+    known.into_iter().map_while(move |known| known.or_else(|| answers.next()))
+}
+
+pub type Results = Vec<Result<Outcomes, Failure>>;
+
+/// How an event loop should batch the calls that it has for a server.
+#[derive(Clone, Copy)]
+pub struct Batching {
+    pub max_in_flight: usize,
+    /// Whether only calls on the same keys gain from going together.
+    pub is_by_key: bool,
 }
 
 pub type Task = Box<dyn Fn() -> bool + Send + Sync>;
@@ -107,7 +121,8 @@ pub fn repeat_on_a_thread(task: Task) -> std::io::Result<()> {
 pub trait Server: Send + Sync {
     /// Applies each call at most once, all or nothing, in as few round trips as it can.
     /// Where the action heeds overrides, each key's must be its charge's `Charge::override_text`.
-    fn apply(&self, calls: &[Call]) -> Vec<Result<Outcomes, Failure>>;
+    fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results>;
+    fn batching(&self) -> Batching;
     /// Finds the server that holds `key` anew, and checks that it works.
     fn probe(&self, key: Digest) -> Result<(), Failure>;
     /// Whether a call can take only one key.
@@ -164,12 +179,12 @@ impl Remote {
     }
 
     /// Asks the server.
-    pub fn apply(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+    pub async fn apply(self: &Arc<Self>, calls: &[Call<'_>], io: &Io) -> Results {
         let mut results = Vec::with_capacity(calls.len());
         for calls in calls.chunks(CALLS_IN_ONE_TRIP) {
             results.extend(match calls.iter().any(|call| call.prefetch > 1) {
-                true => self.apply_prefetching(calls),
-                false => self.apply_remembering(calls),
+                true => self.apply_prefetching(calls, io).await,
+                false => self.apply_remembering(calls, io).await,
             });
         }
         if self.server.has_found_damage() {
@@ -178,11 +193,11 @@ impl Remote {
         results
     }
 
-    fn apply_remembering(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+    async fn apply_remembering(self: &Arc<Self>, calls: &[Call<'_>], io: &Io) -> Results {
         let results =
             match self.server.is_sharded() && calls.iter().any(|call| call.charges.len() > 1) {
-                true => self.apply_key_by_key(calls),
-                false => self.apply_unless_down(calls),
+                true => self.apply_key_by_key(calls, io).await,
+                false => self.apply_unless_down(calls, io).await,
             };
         self.refusals.with(|refusals| {
             calls
@@ -194,7 +209,7 @@ impl Remote {
     }
 
     /// For keys that may lie on different servers: takes from each, and refunds if any refuses.
-    fn apply_key_by_key(self: &Arc<Self>, calls: &[Call]) -> Vec<Result<Outcomes, Failure>> {
+    async fn apply_key_by_key(self: &Arc<Self>, calls: &[Call<'_>], io: &Io) -> Results {
         let mut parts = Vec::new();
         for call in calls {
             let mut start = 0;
@@ -209,7 +224,7 @@ impl Remote {
                 parts.push(call.with(action, *charge));
             }
         }
-        let results = self.apply_unless_down(&parts);
+        let results = self.apply_unless_down(&parts, io).await;
 
         let (mut merged, mut refunds, mut first) = (Vec::new(), Vec::new(), 0);
         for call in calls {
@@ -235,7 +250,8 @@ impl Remote {
         }
         let refunds =
             refunds.iter().map(|(call, charge, orders)| call.with(Action::Each(orders), *charge));
-        self.apply_unless_down(&refunds.collect::<Vec<_>>());
+        let refunds: Vec<_> = refunds.collect();
+        self.apply_unless_down(&refunds, io).await;
         merged
     }
 }

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Call, Failure, Remote, all_fit, answer_the_rest};
-use crate::clock::{Micros, SECOND};
+use super::{Call, Remote, Results, all_fit, fill_gaps, still_open};
+use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
+use crate::store::io::Io;
 use crate::store::{Action, Charge, Outcomes};
 
 const MAX_STASHES: usize = 10_000;
+const LONGEST_FETCH: Micros = 10 * SECOND;
 
 #[derive(Default)]
 pub struct Stashes {
@@ -23,10 +25,17 @@ struct Stash {
     outcomes: Outcomes,
     /// From then on, losing the tokens costs the key nothing.
     counted_until: Micros,
-    /// One batch at a time, or else many callers could each leave a batch unspent.
-    is_fetching: bool,
+    /// One batch is fetched at a time, or else many callers could each leave a batch unspent.
+    /// This is the uptime at which to give up on it, since its caller may have been cancelled.
+    fetching_until: Micros,
     /// When a batch last did not fit. For a second after, none is tried.
     refused_at: Option<Micros>,
+}
+
+impl Stash {
+    fn is_fetching(&self) -> bool {
+        clock::uptime() < self.fetching_until
+    }
 }
 
 /// Tokens are good only under the rules that they were charged to.
@@ -61,7 +70,7 @@ impl Stashes {
         if self.by_key.len() >= MAX_STASHES && now.abs_diff(self.purged_at) >= SECOND as u64 {
             self.purged_at = now;
             self.by_key.retain(|_, stash| {
-                stash.is_fetching || (stash.tokens > 0 && now < stash.counted_until)
+                stash.is_fetching() || (stash.tokens > 0 && now < stash.counted_until)
             });
         }
         if self.by_key.len() >= MAX_STASHES && !self.by_key.contains_key(&id(call)) {
@@ -70,15 +79,15 @@ impl Stashes {
         let stash = self.by_key.entry(id(call)).or_default();
         let wanted = call.prefetch.saturating_sub(stash.tokens);
         let near_the_limit = stash.refused_at.is_some_and(|at| (at..at + SECOND).contains(&now));
-        (wanted > call.charges[0].tokens
-            && !near_the_limit
-            && !std::mem::replace(&mut stash.is_fetching, true))
-        .then_some(wanted)
+        (wanted > call.charges[0].tokens && !near_the_limit && !stash.is_fetching()).then(|| {
+            stash.fetching_until = clock::uptime() + LONGEST_FETCH;
+            wanted
+        })
     }
 
     fn deliver(&mut self, call: &Call, batch: Option<(u64, &Outcomes)>) -> Option<Outcomes> {
         let stash = self.by_key.entry(id(call)).or_default();
-        stash.is_fetching = false;
+        stash.fetching_until = 0;
         let (tokens, outcomes) = batch?;
         if !all_fit(outcomes) {
             stash.refused_at = Some(call.now());
@@ -92,10 +101,11 @@ impl Stashes {
 }
 
 impl Remote {
-    pub(super) fn apply_prefetching(
+    pub(super) async fn apply_prefetching(
         self: &Arc<Self>,
-        calls: &[Call],
-    ) -> Vec<Result<Outcomes, Failure>> {
+        calls: &[Call<'_>],
+        io: &Io,
+    ) -> Results {
         let (mut askers, mut batches) = (Vec::new(), Vec::new());
         for (nth, call) in calls.iter().enumerate() {
             if let Some(tokens) = self.stashes.with(|stashes| stashes.order(call)) {
@@ -103,10 +113,9 @@ impl Remote {
                 batches.push(call.with(call.action, Charge { tokens, ..call.charges[0] }));
             }
         }
+        let fetched = self.apply_unless_down(&batches, io).await;
         let mut results = vec![None; calls.len()];
-        for ((nth, batch), result) in
-            askers.into_iter().zip(&batches).zip(self.apply_unless_down(&batches))
-        {
+        for ((nth, batch), result) in askers.into_iter().zip(&batches).zip(fetched) {
             let answer = result.as_ref().ok().map(|outcomes| (batch.charges[0].tokens, outcomes));
             let spent = self.stashes.with(|stashes| stashes.deliver(&calls[nth], answer));
             results[nth] = result.map(|_| spent).transpose();
@@ -117,6 +126,7 @@ impl Remote {
         {
             *result = self.recall(call, true).map(Ok);
         }
-        answer_the_rest(calls, results, |alone| self.apply_remembering(alone))
+        let alone = still_open(calls, &results);
+        fill_gaps(results, self.apply_remembering(&alone, io).await).collect()
     }
 }

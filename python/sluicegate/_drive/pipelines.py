@@ -1,0 +1,183 @@
+"""Taking an event loop's calls to a remote store. Calls that wait together go in one batch."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from sluicegate._drive.wakers import Waker, running_loop
+from sluicegate._native import Batch, PendingCall
+
+Result = TypeVar("Result")
+_Queue = dict[PendingCall, Waker]
+
+_FULL_BATCH = 50
+"""A batch of this size goes at once, so that the server works while the loop makes the next."""
+_CAN_WATCH_SOCKETS = os.name == "posix"  # Windows's default loop has no `add_reader`.
+
+
+def submit(call: PendingCall, waker: Waker) -> None:
+    """Wakes `waker` once the call has its answer."""
+    loop, store = running_loop(), call.store_id
+    if loop is None or not (_CAN_WATCH_SOCKETS and call.is_native):
+        return _ThreadPipeline.submit(store, call, waker)
+    pipelines = _on_loops.get(loop) or _on_loops.setdefault(loop, {})
+    pipeline = pipelines.get(store) or pipelines.setdefault(store, _LoopPipeline(call.max_batches))
+    return pipeline.submit(loop, call, waker)
+
+
+class _LoopPipeline:
+    """For a store whose sockets the loop can watch. Only making a connection takes a thread."""
+
+    def __init__(self, max_batches: int) -> None:
+        self._queue: _Queue = {}
+        self._room = self._max_batches = max_batches
+        self._expects_a_lone_call = True
+
+    def submit(self, loop: asyncio.AbstractEventLoop, call: PendingCall, waker: Waker) -> None:
+        self._queue[call] = waker
+        is_lone = self._expects_a_lone_call and self._room == self._max_batches
+        if is_lone or len(self._queue) == _FULL_BATCH:
+            self._send(loop)
+        elif len(self._queue) == 1:
+            loop.call_soon(self._send, loop)
+
+    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._queue and self._room:
+            queue, self._queue = self._queue, {}
+            self._expects_a_lone_call = len(queue) == 1 and self._room == self._max_batches
+            self._room -= 1
+            self._advance(loop, Batch([*queue], True), queue)
+
+    def _advance(self, loop: asyncio.AbstractEventLoop, batch: Batch, queue: _Queue) -> None:
+        def resume() -> None:
+            # The batch may close its socket, so the loop has to let go of it first.
+            loop.remove_reader(socket)
+            timer.cancel()
+            self._advance(loop, batch, queue)
+
+        def finish_on_a_thread() -> None:
+            _finish(batch, queue.values())
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._end, loop, queue)
+
+        step = batch.advance()
+        if step is True:
+            self._end(loop, queue)
+        elif step is False:
+            _start_thread(finish_on_a_thread)
+        else:
+            socket, seconds = step
+            loop.add_reader(socket, resume)
+            timer = loop.call_later(seconds, resume)
+
+    def _end(self, loop: asyncio.AbstractEventLoop, queue: _Queue) -> None:
+        self._room += 1
+        self._send(loop)
+        _wake_all(queue.values())
+
+
+class _ThreadPipeline:
+    """For a store that has to block. Its threads go from batch to batch, however busy a loop is."""
+
+    def __init__(self, store: int) -> None:
+        self._store = store
+        self._queues = OrderedDict[int | None, _Queue]()
+        self._in_flight: set[int] = set()
+        """The groups that have a batch in flight. A second one would only wait for the first."""
+        self._threads = 0
+
+    @staticmethod
+    def submit(store: int, call: PendingCall, waker: Waker) -> None:
+        with _lock:
+            self = _on_threads.get(store) or _on_threads.setdefault(store, _ThreadPipeline(store))
+            is_new = call.group not in self._queues and call.group not in self._in_flight
+            self._queues.setdefault(call.group, {})[call] = waker
+            if not is_new or self._threads == call.max_batches:
+                return
+            self._threads += 1
+        _start_thread(self._work)
+
+    def _work(self) -> None:
+        group = None
+        while taken := self._take_next(group):
+            group, queue = taken
+            _finish(Batch([*queue], True), queue.values())
+            by_loop: dict[object, list[Waker]] = {}
+            for waker in queue.values():
+                by_loop.setdefault(waker.loop, []).append(waker)
+            for wakers in by_loop.values():
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    wakers[0].call_soon(_wake_all, wakers)
+
+    def _take_next(self, ended: int | None) -> tuple[int | None, _Queue] | None:
+        """With `None`, the calling thread has to stop."""
+        with _lock:
+            self._in_flight.discard(ended)
+            for group in self._queues:
+                if group not in self._in_flight:
+                    self._in_flight.update(() if group is None else [group])
+                    return group, self._queues.pop(group)
+            self._threads -= 1
+            if not self._threads:
+                del _on_threads[self._store]
+        return None
+
+
+def _finish(batch: Batch, wakers: Iterable[Waker]) -> None:
+    try:
+        batch.finish()
+    except Exception as error:
+        for waker in wakers:
+            waker.error = error
+
+
+def _wake_all(wakers: Iterable[Waker]) -> None:
+    for waker in wakers:
+        waker.wake_here()
+
+
+@cache
+def _executor() -> ThreadPoolExecutor:
+    """Not the loop's own, where a decision could queue behind the app's slow work."""
+    return ThreadPoolExecutor(256, thread_name_prefix="sluicegate")
+
+
+def _start_thread(work: Callable[[], None]) -> None:
+    try:
+        _executor().submit(work)
+    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+        work()
+
+
+async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
+    if loop := running_loop():
+        return await loop.run_in_executor(_executor(), function, *args)
+    import trio
+
+    return await trio.to_thread.run_sync(function, *args)
+
+
+_lock = threading.Lock()
+_on_threads: dict[int, _ThreadPipeline] = {}
+_on_loops = weakref.WeakKeyDictionary[object, dict[int, _LoopPipeline]]()
+
+
+def _start_anew() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _on_threads.clear()
+    _on_loops.clear()
+    _executor.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew)

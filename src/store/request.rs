@@ -1,0 +1,159 @@
+//! Calls that own their parts, so that they can wait, and go to a remote store together.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::io::Io;
+use super::overrides::Overridden;
+use super::remote::{Failure, Remote};
+use super::{Action, Charge, Order, Outcomes, Report, Store, StoreError};
+use crate::clock;
+use crate::key::Digest;
+use crate::rule::Rule;
+
+/// A cluster tells of one key's override at a time.
+const MAX_OVERRIDE_CHANGES: usize = 32;
+
+pub type Answer = Result<Outcomes, StoreError>;
+
+/// An [`Action`] that owns its parts.
+#[derive(Clone)]
+pub enum Command {
+    Take,
+    Peek,
+    Hold(u64),
+    Each(Vec<Order>),
+    Reset,
+    Override(String),
+}
+
+/// The rules, the key and the tokens.
+type OwnedCharge = (Arc<[Rule]>, Digest, u64);
+
+pub struct Request {
+    pub store: Arc<Store>,
+    pub command: Command,
+    pub charges: SmallVec<[OwnedCharge; 2]>,
+}
+
+impl Request {
+    pub fn new(store: &Store, action: Action, charges: &[Charge]) -> Request {
+        let command = match action {
+            Action::Take => Command::Take,
+            Action::Peek => Command::Peek,
+            Action::Hold(holder) => Command::Hold(holder),
+            Action::Each(orders) => Command::Each(orders.into()),
+            Action::Reset => Command::Reset,
+            Action::Override(text) => Command::Override(text.into()),
+        };
+        let charges = charges.iter().map(|charge| (charge.rules.into(), charge.key, charge.tokens));
+        Request { store: store.clone().into(), command, charges: charges.collect() }
+    }
+
+    #[inline]
+    pub fn action(&self) -> Action<'_> {
+        match &self.command {
+            Command::Take => Action::Take,
+            Command::Peek => Action::Peek,
+            Command::Hold(holder) => Action::Hold(*holder),
+            Command::Each(orders) => Action::Each(orders),
+            Command::Reset => Action::Reset,
+            Command::Override(text) => Action::Override(text),
+        }
+    }
+
+    #[inline]
+    pub fn charges(&self) -> SmallVec<[Charge<'_>; 2]> {
+        let mut charges = SmallVec::new();
+        for (rules, key, tokens) in &self.charges {
+            charges.push(Charge { rules, key: *key, tokens: *tokens });
+        }
+        charges
+    }
+
+    /// `None` if finding out would mean waiting.
+    #[inline]
+    pub fn try_apply(&self) -> Option<Outcomes> {
+        let mut outcomes = Outcomes::new();
+        self.store.try_apply(self.action(), &self.charges(), &mut outcomes).map(|_| outcomes)
+    }
+
+    /// Waits as long as it must.
+    pub fn apply(&self) -> Answer {
+        let mut outcomes = Outcomes::new();
+        self.store.apply(self.action(), &self.charges(), &mut outcomes).map(|_| outcomes)
+    }
+
+    /// What a server's result means to the caller. `None` if the call has to go again.
+    fn answer(
+        &self,
+        remote: &Remote,
+        call: Overridden,
+        result: Result<Outcomes, Failure>,
+    ) -> Option<Answer> {
+        let mut outcomes = match result {
+            Ok(outcomes) => Ok(outcomes),
+            Err(Failure::Outage(why)) => {
+                self.store.fail_over(StoreError(why), call.action, &call.charges(&self.charges()))
+            }
+            Err(Failure::Misconfigured(why)) => {
+                self.store.metrics.iter().for_each(|metrics| metrics.note_error());
+                Err(StoreError(why))
+            }
+            Err(Failure::Overridden(texts)) => {
+                texts.iter().for_each(|(key, text)| remote.overrides.learn(*key, text));
+                return None;
+            }
+        };
+        if let Ok(outcomes) = &mut outcomes {
+            outcomes.note_overrides(call.overrides);
+            if let Action::Override(text) = call.action {
+                remote.overrides.learn(self.charges[0].1, text);
+            }
+        }
+        Some(outcomes)
+    }
+}
+
+/// Applies requests that all have the same backend. A remote one gets them in one round trip.
+pub async fn apply_all(requests: &[Request], io: &Io) -> Vec<Answer> {
+    let Some(remote) = requests.first().and_then(|first| first.store.remote()) else {
+        return requests.iter().map(Request::apply).collect();
+    };
+    let mut answers: Vec<_> = requests.iter().map(|_| None).collect();
+    // A call that finds its override out of date goes again.
+    for _ in 0..MAX_OVERRIDE_CHANGES {
+        let mut sent = Vec::new();
+        for (request, answer) in requests.iter().zip(&mut answers) {
+            let (store, action, charges) = (&request.store, request.action(), request.charges());
+            if answer.is_none() && action.is_for_the_fallback() {
+                *answer = Some(store.apply_to_fallback(action, &charges));
+            } else if answer.is_none() {
+                match store.overridden_remotely(&remote.overrides, action, &charges) {
+                    Ok(overridden) => sent.push((request, overridden, answer)),
+                    Err(error) => *answer = Some(Err(error)),
+                }
+            }
+        }
+        if sent.is_empty() {
+            break;
+        }
+        let calls: Vec<_> = sent
+            .iter()
+            .map(|(request, call, _)| request.store.call(call, &request.charges()))
+            .collect();
+        let start = io.queued_at.unwrap_or_else(clock::uptime);
+        let results = remote.apply(&calls, io).await;
+        let took = clock::uptime() - start;
+        drop(calls);
+        for ((request, call, answer), result) in sent.into_iter().zip(results) {
+            if let (Some(metrics), Ok(_)) = (&request.store.metrics, &result) {
+                metrics.note_latency(took);
+            }
+            *answer = request.answer(remote, call, result);
+        }
+    }
+    let unsettled = || Err(StoreError("this key's override keeps changing".into()));
+    answers.into_iter().map(|answer| answer.unwrap_or_else(unsettled)).collect()
+}
