@@ -65,7 +65,7 @@ def fastapi_app(limiter: str) -> FastAPI:
     return app
 
 
-def django_app(limiter: str) -> Any:
+def django_app(limiter: str, rate: str = RATE) -> Any:
     def view(request: Any) -> HttpResponse:
         return HttpResponse("ok")
 
@@ -73,7 +73,7 @@ def django_app(limiter: str) -> Any:
         django.conf.settings.configure(ROOT_URLCONF="unused", ALLOWED_HOSTS=["*"])
     if limiter.startswith("ours"):
         headers = () if limiter == "ours, no headers" else ("ietf-6", "x")
-        view = sluicegate.django.Gate(headers=headers).limit(RATE)(view)
+        view = sluicegate.django.Gate(headers=headers, name=rate).limit(rate)(view)
     elif limiter == "peer":
         from django_ratelimit.decorators import ratelimit
 
@@ -90,8 +90,8 @@ def django_app(limiter: str) -> Any:
 
 def rows() -> Iterator[Row]:
     for framework, peer, target, make, drive in [
-        ("Flask", "Flask-Limiter", 10, flask_app, wsgi_requests),
-        ("FastAPI", "slowapi", 5, fastapi_app, asgi_requests),
+        ("Flask", "Flask-Limiter", 20, flask_app, wsgi_requests),
+        ("FastAPI", "slowapi", 12, fastapi_app, asgi_requests),
     ]:
         took = added({name: drive(make(name), name != "bare") for name in ("bare", "ours", "peer")})
         yield Row(
@@ -106,12 +106,12 @@ def rows() -> Iterator[Row]:
 
     names = ["bare", "ours", "ours, no headers", "peer"]
     took = added({name: wsgi_requests(django_app(name), name == "ours") for name in names})
-    yield Row("Added to a Django request", took["ours"], "µs", "django-ratelimit", took["peer"], 5)
+    yield Row("Added to a Django request", took["ours"], "µs", "django-ratelimit", took["peer"], 10)
     yield Row(
         "... with no headers, like the peer",
         took["ours, no headers"],
         "µs",
         "django-ratelimit",
         took["peer"],
-        5,
+        10,
     )

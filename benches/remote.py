@@ -76,16 +76,16 @@ def one_at_a_time(url: str) -> Iterator[Row]:
     )
 
 
-def concurrently(url: str) -> Iterator[Row]:
-    loop = asyncio.new_event_loop()
+def on_a_loop(url: str) -> Iterator[Row]:
+    loop, sample = asyncio.new_event_loop(), keys(1000, CALLS)
 
-    def tasks(call: Callable[[str], Awaitable[object]]) -> Work:
-        async def task(key: str) -> None:
-            for _ in range(CALLS // 100):
+    def tasks(call: Callable[[str], Awaitable[object]], count: int) -> Work:
+        async def task(own: list[str]) -> None:
+            for key in own:
                 await call(key)
 
         async def together() -> int:
-            await asyncio.gather(*(task(f"user:{n}") for n in range(100)))
+            await asyncio.gather(*(task(sample[n::count]) for n in range(count)))
             return CALLS
 
         return lambda: loop.run_until_complete(together())
@@ -94,11 +94,17 @@ def concurrently(url: str) -> Iterator[Row]:
         f"async+{url}", implementation="redispy", max_connections=200
     )
     hit = partial(limits.aio.strategies.MovingWindowRateLimiter(storage).hit, limits.parse(RATE))
-    allow = Limiter(RATE, store=url, name="aio", on_error="raise").aio.allow
-    took = race({"ours": tasks(allow), "peer": tasks(hit)}, rounds=7)
+    limiter = Limiter(RATE, store=url, name="aio", on_error="raise")
+    contenders = {"sync": each(limiter.allow, sample)}
+    for count in (1, 100):
+        contenders[f"ours {count}"] = tasks(limiter.aio.allow, count)
+        contenders[f"peer {count}"] = tasks(hit, count)
+    took = {name: nanos / 1000 for name, nanos in race(contenders, rounds=9).items()}
     yield Row(
-        "100 tasks on one loop", took["ours"] / 1000, "µs", "limits.aio", took["peer"] / 1000, 5
+        "A lone `await aio.allow(key)`", took["ours 1"], "µs", "limits.aio", took["peer 1"], 2
     )
+    yield Row("... beside our sync call", took["ours 1"], "µs", "`allow`", took["sync"], 0.77)
+    yield Row("100 tasks on one loop", took["ours 100"], "µs", "limits.aio", took["peer 100"], 5)
 
 
 def nearly_full(url: str) -> Iterator[Row]:
@@ -161,7 +167,7 @@ def cluster(shards: int) -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     with redis_url() as url:
         yield from one_at_a_time(url)
-        yield from concurrently(url)
+        yield from on_a_loop(url)
         yield from nearly_full(url)
     yield from cluster(1)
     yield from cluster(3)

@@ -10,7 +10,7 @@ import chart
 from harness import print_header, print_row
 
 # Some peers start threads, which makes releasing the GIL dearer for all the parts that follow.
-QUICK = ["shared", "decisions", "web", "plans", "remote", "waiting", "threads", "compat"]
+QUICK = ["shared", "decisions", "web", "plans", "routes", "remote", "waiting", "threads", "compat"]
 LONG = ["scale", "full", "operations", "clients", "command", "databases", "interfaces", "servers"]
 LONG += ["program"]
 

@@ -21,14 +21,14 @@ REQUESTS = 500
 ADDRESSES = [f"203.0.113.{n}" for n in range(250)]
 
 
-def flask_app(limiter: str) -> flask.Flask:
+def flask_app(limiter: str, rate: str = RATE) -> flask.Flask:
     app = flask.Flask(__name__)
 
     def view() -> str:
         return "ok"
 
     if limiter == "ours":
-        view = sluicegate.flask.Gate(app).limit(RATE)(view)
+        view = sluicegate.flask.Gate(app).limit(rate)(view)
     elif limiter == "peer":
         key = flask_limiter.util.get_remote_address
         peer = flask_limiter.Limiter(key, app=app, storage_uri="memory://", headers_enabled=True)
@@ -37,7 +37,7 @@ def flask_app(limiter: str) -> flask.Flask:
     return app
 
 
-def fastapi_app(limiter: str) -> FastAPI:
+def fastapi_app(limiter: str, rate: str = RATE) -> FastAPI:
     app = FastAPI()
 
     # slowapi needs both parameters, so every contender has them.
@@ -45,7 +45,7 @@ def fastapi_app(limiter: str) -> FastAPI:
         return {"ok": True}
 
     if limiter == "ours":
-        view = sluicegate.fastapi.Gate(app).limit(RATE)(view)
+        view = sluicegate.fastapi.Gate(app).limit(rate)(view)
     elif limiter == "peer":
         app.state.limiter = slowapi.Limiter(slowapi.util.get_remote_address, headers_enabled=True)
         view = app.state.limiter.limit(RATE)(view)
@@ -53,11 +53,11 @@ def fastapi_app(limiter: str) -> FastAPI:
     return app
 
 
-def wsgi_requests(app: flask.Flask, limited: bool) -> Work:
-    environ = EnvironBuilder("/", headers={"User-Agent": "bench", "Accept": "*/*"}).get_environ()
+def wsgi_requests(app: Any, limited: bool, status: int | None = 200, path: str = "/") -> Work:
+    environ = EnvironBuilder(path, headers={"User-Agent": "bench", "Accept": "*/*"}).get_environ()
 
-    def start_response(status: str, headers: list[tuple[str, str]]) -> None:
-        assert status == "200 OK" and (len(headers) > 2) == limited
+    def start_response(line: str, headers: list[tuple[str, str]]) -> None:
+        assert status in (int(line[:3]), None) and (len(headers) > 2) == limited
 
     def work() -> int:
         for address in itertools.islice(itertools.cycle(ADDRESSES), REQUESTS):
@@ -67,9 +67,9 @@ def wsgi_requests(app: flask.Flask, limited: bool) -> Work:
     return work
 
 
-def asgi_requests(app: FastAPI, limited: bool) -> Work:
+def asgi_requests(app: Any, limited: bool, status: int | None = 200, path: str = "/") -> Work:
     headers = [(b"host", b"localhost"), (b"user-agent", b"bench"), (b"accept", b"*/*")]
-    scope = {"type": "http", "method": "GET", "path": "/", "query_string": b"", "headers": headers}
+    scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": headers}
     loop = asyncio.new_event_loop()
 
     async def receive() -> dict[str, Any]:
@@ -77,7 +77,7 @@ def asgi_requests(app: FastAPI, limited: bool) -> Work:
 
     async def send(message: Any) -> None:
         if "status" in message:
-            assert message["status"] == 200 and (len(message["headers"]) > 2) == limited
+            assert status in (message["status"], None) and (len(message["headers"]) > 2) == limited
 
     async def requests() -> int:
         for address in itertools.islice(itertools.cycle(ADDRESSES), REQUESTS):
@@ -95,8 +95,8 @@ def added(apps: dict[str, Work]) -> dict[str, float]:
 
 def rows() -> Iterator[Row]:
     for framework, peer, target, make, drive in [
-        ("Flask", "Flask-Limiter", 20, flask_app, wsgi_requests),
-        ("FastAPI", "slowapi", 10, fastapi_app, asgi_requests),
+        ("Flask", "Flask-Limiter", 40, flask_app, wsgi_requests),
+        ("FastAPI", "slowapi", 15, fastapi_app, asgi_requests),
     ]:
         took = added({name: drive(make(name), name != "bare") for name in ("bare", "ours", "peer")})
         work = f"Added to a {took['bare']:.0f} µs {framework} request"

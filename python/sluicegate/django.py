@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar, Token
 from functools import partial
+from http.cookies import SimpleCookie
 from itertools import accumulate
 from typing import Any, cast
 
@@ -33,6 +34,10 @@ class _Admission(Admission):
     __slots__ = ("request",)
     request: Any
 
+
+_PROBLEM_JSON = "application/problem+json"
+_BLANK_REFUSAL = HttpResponse(b"", _PROBLEM_JSON, 429)
+_StagesFor = Callable[[_Admission, Any, object], list[Stage]]
 
 _current: ContextVar[_Admission | None] = ContextVar("sluicegate", default=None)
 
@@ -99,27 +104,16 @@ class Gate(ViewGate[_Project]):
         view_and_limit = partial(view)
         marks.writable_marks_on(view_and_limit).enforces = limit
         stages_for = partial(self._stages, limit, where, view_and_limit)
-        view_class, request_in, serve, serve_async = View, _request_in, _serve, _serve_async
-        admit, admit_async = _admit, _admit_async
-
-        def respond(admission: _Admission, request: Any, args: Any, kwargs: Any) -> Any:
-            stages = stages_for(admission, request, args[0])
-            return (stages and admit(admission, stages, request)) or view(*args, **kwargs)
-
-        async def respond_async(admission: _Admission, request: Any, args: Any, kwargs: Any) -> Any:
-            stages = stages_for(admission, request, args[0])
-            refusal = stages and await admit_async(admission, stages, request)
-            return refusal or await view(*args, **kwargs)
+        view_class, serve, serve_async = View, _serve, _serve_async
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            return await serve_async(respond_async, request_in(args), args, kwargs)
+            return await serve_async(stages_for, view, args, kwargs)
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            request = request_in(args)
             # The `dispatch` of an async class is sync, and returns a coroutine.
-            if request is not args[0] and isinstance(args[0], view_class) and args[0].view_is_async:
-                return serve_async(respond_async, request, args, kwargs)
-            return serve(respond, request, args, kwargs)
+            if args and isinstance(args[0], view_class) and args[0].view_is_async:
+                return serve_async(stages_for, view, args, kwargs)
+            return serve(stages_for, view, args, kwargs)
 
         return limited_async if iscoroutinefunction(view) else limited
 
@@ -183,16 +177,16 @@ class _Middleware:
 
     def __call__(self, request: Any) -> Any:
         if self._is_async:
-            return _serve_async(self._respond_async, request, (), None)
-        return _serve(self._respond, request, (), None)
+            return _serve_async(None, self._respond_async, (request,), {})
+        return _serve(None, self._respond, (request,), {})
 
-    def _respond(self, admission: _Admission, request: Any, *_: object) -> Any:
-        response = self._get_response(request)
+    def _respond(self, request: Any) -> Any:
+        admission, response = request.META["sluicegate"], self._get_response(request)
         # With no plan, no view was found or other middleware answered first.
         return (admission.plan is NO_PLAN and self._before_view(request)) or response
 
-    async def _respond_async(self, admission: _Admission, request: Any, *_: object) -> Any:
-        response = await self._get_response(request)
+    async def _respond_async(self, request: Any) -> Any:
+        admission, response = request.META["sluicegate"], await self._get_response(request)
         return (admission.plan is NO_PLAN and await self._before_view_async(request)) or response
 
     def _before_view(self, request: Any, *_: object) -> Any:
@@ -206,44 +200,43 @@ class _Middleware:
         return await _admit_async(admission, plan.stages, request)
 
 
-def _request_in(args: tuple[Any, ...]) -> Any:
-    for request in args[:2]:
-        if hasattr(request, "META"):
-            return request
-    raise TypeError("a function with a limit must be a view, and be given its request")
-
-
-def _serve(respond: Callable[..., Any], request: Any, args: object, kwargs: object) -> Any:
-    """Calls `respond` under the request's admission, which it opens and closes if there is none."""
-    if admission := request.META.get("sluicegate"):
-        return respond(admission, request, args, kwargs)
-    (admission, token), response = _enter(request), None
+def _serve(stages_for: _StagesFor | None, view: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Calls the view under the request's admission, unless the stages refuse the request."""
+    (request, admission, token), response = _enter(args), None
     try:
-        response = respond(admission, request, args, kwargs)
+        if stages_for and (stages := stages_for(admission, request, args[0])):
+            response = _admit(admission, stages, request)
+        response = response or view(*args, **kwargs)
     finally:
-        if _leave(admission, token, response):
+        if token and _leave(admission, token, response):
             admission.close()
     return response
 
 
 async def _serve_async(
-    respond: Callable[..., Any], request: Any, args: object, kwargs: object
+    stages_for: _StagesFor | None, view: Any, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    if admission := request.META.get("sluicegate"):
-        return await respond(admission, request, args, kwargs)
-    (admission, token), response = _enter(request), None
+    (request, admission, token), response = _enter(args), None
     try:
-        response = await respond(admission, request, args, kwargs)
+        if stages_for and (stages := stages_for(admission, request, args[0])):
+            response = await _admit_async(admission, stages, request)
+        response = response or await view(*args, **kwargs)
     finally:
-        if _leave(admission, token, response):
+        if token and _leave(admission, token, response):
             await admission.close_async()
     return response
 
 
-def _enter(request: Any) -> tuple[_Admission, Token[_Admission | None]]:
-    admission = request.META["sluicegate"] = _Admission(False, None)
-    admission.plan, admission.request = NO_PLAN, request
-    return admission, _current.set(admission)
+def _enter(args: tuple[Any, ...]) -> tuple[Any, _Admission, Token[_Admission | None] | None]:
+    """The request among a view's arguments, and its admission. With a token, that is a new one."""
+    for request in args[:2]:
+        if (meta := getattr(request, "META", None)) is not None:
+            if "sluicegate" in meta:
+                return request, meta["sluicegate"], None
+            admission = meta["sluicegate"] = _Admission(False, None)
+            admission.plan, admission.request = NO_PLAN, request
+            return request, admission, _current.set(admission)
+    raise TypeError("a function with a limit must be a view, and be given its request")
 
 
 def _leave(admission: _Admission, token: Token[_Admission | None], response: Any) -> bool:
@@ -253,11 +246,10 @@ def _leave(admission: _Admission, token: Token[_Admission | None], response: Any
     admission.request.META.pop("sluicegate", None)
     if (headers := getattr(response, "headers", None)) is None:
         return admission.is_open
-    # Ours need none of the checks of `headers[name] = value`, which are slow.
-    if admission.add_fields_to(headers._store) and type(headers) is ResponseHeaders:
+    if type(headers) is ResponseHeaders:
         headers.__class__ = _Headers
-    admission.status = response.status_code
-    if not admission.is_open:
+    # Ours need none of the checks of `headers[name] = value`, which are slow.
+    if not admission.start_in(response.status_code, headers._store):
         return False
     if response.streaming:
         body, length = response.streaming_content, response.get("Content-Length")
@@ -310,9 +302,18 @@ def _resolve(awaitable: Awaitable[object]) -> object:
 
 
 def _refusal(admission: _Admission) -> HttpResponse:
-    response = HttpResponse(admission.problem, "application/problem+json", 429)
-    # Django would log a warning for each request of a flood. We log one now and then.
-    response._has_been_logged = True  # type: ignore[attr-defined]
+    """A copy of a blank refusal, which takes a third as long as making one."""
+    response, headers = object.__new__(HttpResponse), object.__new__(_Headers)
+    headers._store = {"content-type": ("Content-Type", _PROBLEM_JSON)}
+    response.__dict__ = {
+        **vars(_BLANK_REFUSAL),
+        "headers": headers,
+        "cookies": SimpleCookie(),
+        "_container": [admission.problem],
+        "_resource_closers": [],
+        # Django would log a warning for each request of a flood. We log one now and then.
+        "_has_been_logged": True,
+    }
     return response
 
 

@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Awaitable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import anyio.from_thread
 from starlette.applications import Starlette
@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sluicegate._fastapi.depends import is_depends
 from sluicegate._fastapi.openapi import document_limits
 from sluicegate._fastapi.routes import RouteMap, trace
-from sluicegate._gate.asgi import AsgiAdmission, AsgiGate, method_of, serve
+from sluicegate._gate.asgi import AsgiAdmission, AsgiGate, method_of
 from sluicegate._gate.limit import MESSAGE, Provided, is_async
 from sluicegate._gate.plan import NO_PLAN, Plan, Planner
 from sluicegate._gate.views import RaisingGate, is_called_from
@@ -30,9 +30,14 @@ __all__ = ["Gate"]
 
 
 class _Admission(AsgiAdmission):
-    __slots__ = ("root_path", "site")
-    site: _Site
+    """Each app has a subclass, so that a request need not set `site` and `plans`."""
+
+    __slots__ = ("root_path",)
+    site: ClassVar[_Site]
     root_path: str
+
+    def find_plan(self, route_id: int, scope: Scope) -> Plan:
+        return self.site.find_plan(route_id, scope, self.root_path)
 
 
 class Gate(AsgiGate[Starlette], RaisingGate[Starlette]):
@@ -123,10 +128,14 @@ class _Site(Planner):
 
     def map_routes(self) -> None:
         self._marks_changed = False
-        self.routes = RouteMap(self.app, _guard)
+        self.routes = RouteMap(self.app)
         self.plans.clear()
         for app in (self.app, *self.routes.mounted_apps):
             self.document(app)
+
+    def is_mounted_in(self, outer: object) -> bool:
+        """Whether `outer` is the admission of an app that has this one's routes in its plans."""
+        return isinstance(outer, _Admission) and self.app in outer.site.routes.mounted_apps
 
     def find_plan(self, route_id: int, scope: Scope, root_path: str) -> Plan:
         if self._marks_changed:
@@ -160,35 +169,21 @@ class _Site(Planner):
 def _entrance(app: ASGIApp, site: _Site) -> ASGIApp:
     """Middleware that opens each request's admission, and adds its headers to the response."""
     site.map_routes()
+    own = {"__slots__": (), "site": site, "plans": site.plans}
+    admission_class = type("Admission", (_Admission,), own)
 
     def enter(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        outer = scope.get("sluicegate")
-        if outer and isinstance(outer, _Admission) and site.app in outer.site.routes.mounted_apps:
+        if "sluicegate" in scope and site.is_mounted_in(scope["sluicegate"]):
             return app(scope, receive, send)
         for router, routes in site.routes.snapshot:
             if router.routes != routes:
                 site.map_routes()
                 break
-        admission = scope["sluicegate"] = _Admission(True, send)
-        admission.site = site
+        admission = scope["sluicegate"] = admission_class(True, send)
         admission.root_path = scope.get("root_path", "")
         return app(scope, receive, admission.send)
 
     return enter
-
-
-def _guard(route_id: int, handle: ASGIApp) -> ASGIApp:
-    """Runs a route's limits before its handler. Apps can share routes, so this knows no app."""
-
-    def guarded(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        admission = scope.get("sluicegate")
-        if type(admission) is not _Admission:
-            return handle(scope, receive, send)
-        plan = admission.site.plans.get((route_id, scope.get("method")))
-        admission.plan = plan or admission.site.find_plan(route_id, scope, admission.root_path)
-        return serve(admission, handle, scope, receive, send)
-
-    return guarded
 
 
 async def _body_is_gone() -> Message:

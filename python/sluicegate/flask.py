@@ -86,7 +86,18 @@ class Gate(RaisingGate[Flask]):
             return app.handle_http_exception(
                 TooManyRequests(admission.detail, None, admission.retry_after)
             )
-        return app.response_class(admission.problem, 429, content_type="application/problem+json")
+        refusal = _Refusal if app.response_class is flask.Response else app.response_class
+        return refusal(admission.problem, 429, content_type="application/problem+json")
+
+
+class _Refusal(flask.Response):
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        """Werkzeug's general way takes a quarter of a request, and a flood is all refusals."""
+        is_plain = self.status_code == 429 and self.is_sequence and not self._on_close
+        if not is_plain or environ["REQUEST_METHOD"] == "HEAD":
+            return super().__call__(environ, start_response)
+        start_response(self.status, self.headers.to_wsgi_list())
+        return [*self.iter_encoded()]
 
 
 def _enforce_all(admission: Admission, stages: list[Stage], request: Request) -> None:

@@ -81,18 +81,21 @@ impl Admission {
 
     /// Adds claims on one store, for `poll` to charge together. If they are refused, the earlier
     /// ones are refunded too.
-    pub fn add(&mut self, claims: impl IntoIterator<Item = Claim>) {
+    pub fn add(&mut self, mut claims: Vec<Claim>) {
         self.claims.truncate(self.charged);
         (self.state, self.waker) = Default::default();
-        for mut claim in claims {
-            // A budget that a request meets twice, by name, is charged once, at the higher cost.
-            let twins = self.claims.iter().filter(|earlier| earlier.pays_for(&claim));
+        match self.claims.is_empty() {
+            true => self.claims = claims,
+            false => self.claims.append(&mut claims),
+        }
+        // A budget that a request meets twice, by name, is charged once, at the higher cost.
+        let mut nth = self.charged.max(1);
+        while let Some((earlier, [claim, ..])) = self.claims.split_at_mut_checked(nth) {
+            let twins = earlier.iter().filter(|earlier| earlier.pays_for(claim));
             match twins.map(|twin| twin.tokens).reduce(u64::saturating_add) {
-                Some(paid) if paid >= claim.tokens => continue,
-                Some(paid) => claim.tokens -= paid,
-                None => {}
+                Some(paid) if paid >= claim.tokens => drop(self.claims.remove(nth)),
+                paid => (claim.tokens, nth) = (claim.tokens - paid.unwrap_or(0), nth + 1),
             }
-            self.claims.push(claim);
         }
         // A request that is refused must not count in a shadow.
         self.claims[self.charged..].sort_by_key(|claim| claim.budget.is_shadow);

@@ -16,25 +16,23 @@ pub fn detail(top: Verdict) -> String {
 }
 
 pub fn body(styles: Styles, verdicts: &[Verdict], top: Verdict) -> String {
-    let names = match styles.names_rules() {
-        true => policy_names(verdicts),
-        false => verdicts
-            .iter()
-            .map(|verdict| verdict.name.unwrap_or(&verdict.rule.text).to_owned())
-            .collect(),
-    };
-    let refused = verdicts.iter().zip(names).filter(|(verdict, _)| !verdict.outcome.fits);
-    let mut violated: Vec<String> = refused.map(|(_, name)| name).collect();
+    let policies = styles.names_rules().then(|| policy_names(verdicts));
+    let refused = verdicts.iter().enumerate().filter(|(_, verdict)| !verdict.outcome.fits);
+    let mut violated: Vec<&str> = refused
+        .map(|(nth, verdict)| match &policies {
+            Some(names) => &names[nth],
+            None => verdict.name.unwrap_or(&verdict.rule.text),
+        })
+        .collect();
     violated.dedup();
-    serde_json::json!({
-        "type": TYPE,
-        "title": "Too Many Requests",
-        "status": 429,
-        "detail": detail(top),
-        "violated-policies": violated,
-        "limit": top.rule.limit,
-        "remaining": top.outcome.remaining,
-        "reset_after_seconds": whole_seconds(top.reset_after()),
-    })
-    .to_string()
+    // Building a whole JSON value would cost more than the rest of a refusal.
+    let (limit, remaining, reset) =
+        (top.rule.limit, top.outcome.remaining, whole_seconds(top.reset_after()));
+    let detail = serde_json::to_string(&detail(top)).unwrap_or_default();
+    let violated = serde_json::to_string(&violated).unwrap_or_default();
+    format!(
+        "{{\"type\":\"{TYPE}\",\"title\":\"Too Many Requests\",\"status\":429,\"detail\":{detail},\
+         \"violated-policies\":{violated},\"limit\":{limit},\"remaining\":{remaining},\
+         \"reset_after_seconds\":{reset}}}"
+    )
 }

@@ -161,7 +161,8 @@ class MariaDB(DatabaseServer):
 
     def settings(self):
         user = "--user=root" if AS_USER else ""
-        return f"--no-defaults --datadir={self.folder}/data --innodb-log-file-size=16M {user}"
+        folders = f"--datadir={self.folder}/data --tmpdir={self.folder}"
+        return f"--no-defaults {folders} --innodb-log-file-size=16M {user}"
 
     def install(self):
         self.run(program("mariadb-install-db"), *self.settings().split(), "--skip-test-db")

@@ -7,7 +7,7 @@ shadowed. All that we know of their routing is in this file.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -16,14 +16,11 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.routing import Host, Mount, Router, WebSocketRoute, compile_path
-from starlette.types import ASGIApp, Scope
+from starlette.types import Scope
 
 from sluicegate._fastapi.depends import provide
-from sluicegate._gate.asgi import path_of
+from sluicegate._gate.asgi import guard, path_of
 from sluicegate._gate.plan import Route
-
-MakeHook = Callable[[int, ASGIApp], ASGIApp]
-"""Takes the `id` of a route, and the handler to guard."""
 
 
 class Placement:
@@ -48,10 +45,9 @@ class Placement:
 class RouteMap:
     """Where each route of an app lies, as the app stood when this was made."""
 
-    def __init__(self, app: Starlette, make_hook: MakeHook) -> None:
+    def __init__(self, app: Starlette) -> None:
         self.placements: dict[int, list[Placement]] = {}
         self.mounted_apps: list[Starlette] = []
-        self._make_hook = make_hook
         self._routers: list[Router] = []
         self._views: list[object] = []
         self._labels: dict[int, str] = {id(app): ""}
@@ -157,7 +153,7 @@ class RouteMap:
         if hooked is not owner:
             if hooked is not None:  # This is a copy of a route that had been hooked.
                 inner = getattr(type(owner), handler).__get__(owner)
-            hook: Any = self._make_hook(id(owner), inner)
+            hook: Any = guard(inner, id(owner))
             hook.hooked = owner
             setattr(owner, handler, hook)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from sluicegate._drive.awaiting import drive_async
 from sluicegate._gate.admission import Admission
@@ -36,10 +36,16 @@ class AsgiAdmission(Admission):
     is_async = True
     scope: Scope
     receive: Receive
+    plans: ClassVar[Mapping[Any, Plan]] = {}
+    """The plans that a route and a method alone settle."""
     message_plan: Plan
     """On a WebSocket, the limits of its messages."""
     seen: deque[Message]
     """The messages that the app's functions have read. It is set only if there are any."""
+
+    def find_plan(self, route_id: Any, scope: Scope) -> Plan:
+        """For a request that `plans` has nothing for."""
+        return self.plan
 
     async def enforce(self, stages: list[Stage], request: Any) -> None:
         await self.conclude(self.admit(stages, self.scope, request), request)
@@ -80,35 +86,43 @@ class Refused(Exception):
     """Carries a refusal out of the endpoint, past anything that might take it for a result."""
 
 
-async def serve(
-    admission: AsgiAdmission, handle: AsgiApp, scope: Scope, receive: Receive, send: Send
-) -> None:
-    """Runs the early limits of the admission's plan, and then the handler."""
-    admission.scope, admission.receive = scope, receive
-    token = _current.set(admission)
-    try:
-        plan = admission.plan
-        if stages := plan.early:
-            request = stages[0].gate._request(scope, admission.record) if plan.is_dynamic else None
-            if (started := admission.admit(stages, scope, request)) is not True:
-                await admission.conclude(started, request)
-                receive = admission.receive
-        if scope["type"] == "websocket":
-            receive = admission.receive = _limiting_messages(
-                admission.message_plan, scope, receive, send
-            )
-        await handle(scope, receive, send)
-    except Refused:
-        await admission.refused_by._refuse(admission, send)
-    except Exception as error:
-        admission.status = admission.status or getattr(error, "status_code", None)
-        raise
-    finally:
-        _current.reset(token)
-        admission.plan = NO_PLAN  # A task that outlives the request is no part of it.
-        scope.pop("sluicegate", None)  # A cycle would wait for the collector.
-        if admission.is_open:
-            await admission.close_async()
+def guard(handle: AsgiApp, route_id: object) -> AsgiApp:
+    """Runs a route's early limits, then its handler. Apps can share routes, so it knows no app."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        admission = scope.get("sluicegate")
+        if not isinstance(admission, AsgiAdmission):
+            return await handle(scope, receive, send)
+        plan = admission.plans.get((route_id, scope.get("method"))) or admission.find_plan(
+            route_id, scope
+        )
+        admission.plan, admission.scope, admission.receive = plan, scope, receive
+        token = _current.set(admission)
+        try:
+            if stages := plan.early:
+                request = (
+                    stages[0].gate._request(scope, admission.record) if plan.is_dynamic else None
+                )
+                if (started := admission.admit(stages, scope, request)) is not True:
+                    await admission.conclude(started, request)
+                    receive = admission.receive
+            if scope["type"] == "websocket":
+                receive = _limiting_messages(admission.message_plan, scope, receive, send)
+            await handle(scope, receive, send)
+        except Refused:
+            await admission.refused_by._refuse(admission, send)
+        except Exception as error:
+            admission.status = admission.status or getattr(error, "status_code", None)
+            raise
+        finally:
+            _current.reset(token)
+            admission.plan = NO_PLAN  # A task that outlives the request is no part of it.
+            scope.pop("sluicegate", None)  # A cycle would wait for the collector.
+            if admission.is_open:
+                await admission.close_async()
+        return None
+
+    return guarded
 
 
 def _limiting_messages(plan: Plan, scope: Scope, receive: Receive, send: Send) -> Receive:

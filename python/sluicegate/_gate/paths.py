@@ -17,17 +17,58 @@ def _normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
+_PLACEHOLDER = re.compile(r"\{[^/{}]*\}")
+
+
 class _Pattern:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, number: int) -> None:
         self.text = text
         stem = text.removesuffix("/*").removesuffix("/")
         if "*" in stem:
             raise ValueError(f'invalid path {text!r}: "*" can only end one, as in "/api/*"')
-        segments = "[^/]+".join(map(re.escape, re.split(r"\{[^/{}]*\}", stem)))
-        self.matches = re.compile(
-            segments + ("(/.*)?" if text.endswith("/*") else "/?"), re.S
-        ).fullmatch
-        self.depth = stem.count("/"), not text.endswith("/*"), -stem.count("{")
+        self.segments = stem.split("/")[1:]
+        self.is_prefix = text.endswith("/*")
+        self.depth = len(self.segments), not self.is_prefix, -stem.count("{"), number
+
+
+class _Node:
+    """The patterns that begin with the same segments. A path meets only those on its own way."""
+
+    def __init__(self) -> None:
+        self._by_text: dict[str, _Node] = {}
+        self._by_form: dict[re.Pattern[str], _Node] = {}
+        self._prefixes: list[_Pattern] = []
+        self._whole: list[_Pattern] = []
+
+    def add(self, pattern: _Pattern) -> None:
+        node = self
+        for segment in pattern.segments:
+            if len(parts := _PLACEHOLDER.split(segment)) == 1:
+                node = node._by_text.setdefault(segment, _Node())
+            else:
+                form = re.compile("[^/]+".join(map(re.escape, parts)))
+                # A new dict, since a request on another thread may be going through the old one.
+                node._by_form = {form: _Node(), **node._by_form}
+                node = node._by_form[form]
+        (node._prefixes if pattern.is_prefix else node._whole).append(pattern)
+
+    def matching(self, path: str) -> list[_Pattern]:
+        nodes, found = [self], [*self._prefixes]
+        for segment in path.split("/")[1:] if path != "/" else ():
+            parents, nodes = nodes, []
+            for parent in parents:
+                if child := parent._by_text.get(segment):
+                    nodes.append(child)
+                for form, child in parent._by_form.items():
+                    if form.fullmatch(segment):
+                        nodes.append(child)
+            if not nodes:
+                break
+            for node in nodes:
+                found += node._prefixes
+        for node in nodes:
+            found += node._whole
+        return found
 
 
 class PathGate(BaseGate[App]):
@@ -36,7 +77,8 @@ class PathGate(BaseGate[App]):
     app: App
 
     def __init__(self, app: App | None = None, **options: Any) -> None:
-        self._patterns: list[_Pattern] = []
+        self._patterns: dict[str, _Pattern] = {}
+        self._root = _Node()
         self._planner = Planner()
         super().__init__(app, **options)
 
@@ -61,21 +103,20 @@ class PathGate(BaseGate[App]):
         if not (isinstance(text, str) and text.startswith("/")):
             raise TypeError(f'this Gate takes a path such as "/login" or "/api/*", not {target!r}')
         text = _normal(text)
-        if all(pattern.text != text for pattern in self._patterns):
-            self._patterns = sorted(
-                [*self._patterns, _Pattern(text)], key=lambda found: found.depth
-            )
-        return next(pattern for pattern in self._patterns if pattern.text == text)
+        if text not in self._patterns:
+            self._patterns[text] = _Pattern(text, len(self._patterns))
+            self._root.add(self._patterns[text])
+        return self._patterns[text]
 
     def _plan(self, path: str, method: str) -> Plan:
-        path = _normal(path)
-        matching = tuple([pattern for pattern in self._patterns if pattern.matches(path)])
-        if plan := self._planner.plans.get((matching, method)):
+        found = tuple(self._root.matching(_normal(path)))
+        if plan := self._planner.plans.get((found, method)):
             return plan
+        matching = sorted(found, key=lambda pattern: pattern.depth)
         own = (marks.marks_on(pattern).limits for pattern in matching if pattern.text != "/*")
         is_covered = any(limit.displaces_the_default(method) for limits in own for limit in limits)
         groups = [("", self), *((pattern.text, pattern) for pattern in matching)]
-        return self._planner.plan(matching, method, Route(groups, reaches_view=not is_covered))
+        return self._planner.plan(found, method, Route(groups, reaches_view=not is_covered))
 
     def _hook_into(self, app: App) -> None:
         pass

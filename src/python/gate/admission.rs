@@ -62,7 +62,7 @@ pub struct RequestAdmission {
 
 impl RequestAdmission {
     #[inline]
-    pub fn add(&mut self, stage: &Bound<'_, Stage>, claims: impl Iterator<Item = Claim>) {
+    pub fn add(&mut self, stage: &Bound<'_, Stage>, claims: Vec<Claim>) {
         self.admission.add(claims);
         for member in &stage.get().members {
             self.clocks.include(stage.py(), &member.budget.get().clocks);
@@ -177,11 +177,11 @@ impl RequestAdmission {
         Ok(PyBytes::new(py, self.admission.problem().ok_or_else(no_limit)?.as_bytes()))
     }
 
-    /// Puts the fields in a dict, each as a name and a value under its name in lower case. Returns
-    /// whether the request has met any limit.
-    fn add_fields_to(&self, headers: &Bound<'_, PyDict>) -> PyResult<bool> {
-        response::add_to_dict(&self.admission, headers)
-            .map(|()| !self.admission.claims().is_empty())
+    /// Notes the status, and puts the fields in a dict, each as a name and a value under its name
+    /// in lower case. Returns whether it is open.
+    fn start_in(&mut self, status: u16, headers: &Bound<'_, PyDict>) -> PyResult<bool> {
+        self.set_status(headers.py(), Some(status))?;
+        response::add_to_dict(&self.admission, headers).map(|()| self.is_open)
     }
 
     /// Calls a WSGI server's `start_response`, with the fields added.

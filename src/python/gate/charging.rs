@@ -68,7 +68,7 @@ impl Charging {
                 return sleep_for(py, BUSY_POLL);
             }
             (request.is_charging, progress.has_admission) = (true, true);
-            request.add(stage, progress.reading.claims.drain(..));
+            request.add(stage, std::mem::take(&mut progress.reading).claims);
         }
         if progress.is_cancelled {
             request.admission.cancel();
@@ -100,7 +100,7 @@ impl Work for Charging {
         while self.progress.nth_stage < stages.len() {
             let stage = stages.get_item(self.progress.nth_stage)?;
             match self.poll_stage(stage.cast_exact()?, driver, awaited.take())? {
-                Polled::Done(true) => self.progress.next_stage(),
+                Polled::Done(true) => self.progress.nth_stage += 1,
                 polled => return polled.then(|is_admitted| is_admitted.into_bound_py_any(py)),
             }
         }
@@ -118,12 +118,5 @@ impl Work for Charging {
         visit.call(&self.raw)?;
         visit.call(&self.argument)?;
         visit.call(&self.progress.awaitable)
-    }
-}
-
-impl Progress {
-    fn next_stage(&mut self) {
-        self.nth_stage += 1;
-        self.reading.restart();
     }
 }

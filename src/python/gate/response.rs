@@ -43,7 +43,7 @@ static RECENT: Mutex<[Option<Recent>; RECENT_PAIRS]> = Mutex::new([const { None 
 struct Recent {
     /// The field and the protocol, and the value as a number or as text.
     id: (usize, u64),
-    text: Box<str>,
+    text: Option<Box<str>>,
     pair: Py<PyAny>,
 }
 
@@ -71,13 +71,13 @@ fn pairs<'py>(py: Python<'py>, admission: &Admission, asgi: bool) -> PyResult<Pa
     let (mut pairs, mut recent) = (Pairs::new(), RECENT.try_lock());
     admission.render(|field, value| {
         let (number, written) = match value {
-            Value::Number(number) => (number, ""),
-            Value::Text(text) => (text.bytes().map(u64::from).sum(), text),
+            Value::Number(number) => (number, None),
+            Value::Text(text) => (text.bytes().map(u64::from).sum(), Some(text)),
         };
         let id = (2 * field as usize + usize::from(asgi), number);
         let place = (id.0 * 57).wrapping_add(number as usize) % RECENT_PAIRS;
         let pair = match recent.as_mut().map(|recent| &mut recent[place]) {
-            Some(Some(known)) if known.id == id && *known.text == *written => {
+            Some(Some(known)) if known.id == id && known.text.as_deref() == written => {
                 known.pair.bind(py).clone()
             }
             place => {
@@ -87,7 +87,11 @@ fn pairs<'py>(py: Python<'py>, admission: &Admission, asgi: bool) -> PyResult<Pa
                 };
                 let pair = (&names(py, field)[usize::from(asgi)], value).into_bound_py_any(py)?;
                 if let Some(place) = place {
-                    *place = Some(Recent { id, text: written.into(), pair: pair.clone().unbind() });
+                    *place = Some(Recent {
+                        id,
+                        text: written.map(Box::from),
+                        pair: pair.clone().unbind(),
+                    });
                 }
                 pair
             }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString};
 use pyo3::{PyTraverseError, PyVisit, intern};
-use smallvec::SmallVec;
 
 use super::budget::Budget;
 use super::rate::Rate;
@@ -80,14 +79,10 @@ enum Next {
 pub struct Reading {
     member: usize,
     next: Next,
-    pub claims: SmallVec<[Claim; 1]>,
+    pub claims: Vec<Claim>,
 }
 
 impl Reading {
-    pub fn restart(&mut self) {
-        self.member = 0;
-    }
-
     /// `argument` is what the app's functions are given, and `awaited` what the last one came to.
     #[inline]
     pub fn resume<'py>(
@@ -125,6 +120,7 @@ impl Reading {
                 ),
                 last => {
                     if let Next::Cost(rules, key) = last {
+                        self.claims.reserve_exact(stage.members.len() - self.member);
                         self.claims.push(budget.claim(rules, key, whole("cost", &value)?));
                     }
                     self.member += 1;
