@@ -80,6 +80,7 @@ def lint() -> None:
     module("ruff", "format", "--check")
     module("ruff", "check")
     module("mypy", "--strict")
+    run(PYTHON.with_name("lint-imports"), "--no-cache")
 
 
 def bench(*parts: str) -> None:

@@ -40,6 +40,7 @@ __all__ = [
     "Reservation",
     "SlidingWindowCounter",
     "SlidingWindowLog",
+    "Socket",
     "Stage",
     "Store",
     "StoreError",
@@ -316,9 +317,13 @@ class PendingCall:
     def is_in_flight(self) -> bool: ...
 
 @final
+class Socket:
+    def fileno(self) -> int: ...
+
+@final
 class Batch:
     def __new__(cls, calls: list[PendingCall], have_queued: bool) -> Self: ...
-    def advance(self) -> tuple[int, float] | bool: ...
+    def advance(self) -> tuple[Socket, float] | bool: ...
     def finish(self) -> None: ...
 
 @final

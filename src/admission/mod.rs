@@ -9,6 +9,8 @@ mod claim;
 mod orders;
 pub mod queue;
 mod response;
+#[cfg(test)]
+pub mod simulation;
 mod step;
 #[cfg(test)]
 mod tests;

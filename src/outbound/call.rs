@@ -65,6 +65,7 @@ enum State {
     /// A slow request is counted once more, from now, and its first token is then given back.
     Recounting(Arc<[Rule]>),
     Refunding(Box<Admission>),
+    Cancelled,
 }
 
 #[derive(Default)]
@@ -278,6 +279,7 @@ impl Machine for OutgoingCall {
                     step => return Ok(step),
                 },
                 (State::Refunding(refund), answer) => return refund.poll(answer, uptime),
+                (State::Cancelled, _) => return Ok(Step::Done(false)),
                 (State::Sent, _) => return Ok(Step::Done(true)),
                 (State::CheckingPause(_), Some(Err(error))) => {
                     self.turn.cancel();
@@ -310,7 +312,7 @@ impl Machine for OutgoingCall {
     fn cancel(&mut self) {
         self.deadline = Micros::MIN;
         match self.state {
-            State::BackingOff(..) => self.state = State::Sent,
+            State::BackingOff(..) => self.state = State::Cancelled,
             State::AwaitingTurn => self.turn.cancel(),
             State::CheckingPause(until) => {
                 self.turn.cancel();

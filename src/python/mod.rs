@@ -50,7 +50,7 @@ mod _native {
         },
         limiter::Limiter,
         options::{parse_hosts, parse_url},
-        pending::{Batch, PendingCall},
+        pending::{Batch, PendingCall, Socket},
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError},
         task::Task,

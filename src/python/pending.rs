@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use super::remote::run_io;
 use crate::clock::{self, Micros};
-use crate::store::io::{BoxFuture, Io, Need};
+use crate::store::io::{BoxFuture, Io, Need, SharedSocket};
 use crate::store::remote::Batching;
 use crate::store::{Answer, Command, Request, Store, StoreError, apply_all, leases};
 
@@ -166,7 +166,7 @@ impl Batch {
     fn advance(&self) -> Advanced {
         match self.resume(false) {
             Some(Need::Readable(socket, timeout)) => {
-                Advanced::Waiting(socket, timeout.as_secs_f64())
+                Advanced::Waiting(Socket(socket), timeout.as_secs_f64())
             }
             need => Advanced::IsOver(need.is_none()),
         }
@@ -183,6 +183,21 @@ impl Batch {
 
 #[derive(IntoPyObject)]
 enum Advanced {
-    Waiting(u64, f64),
+    Waiting(Socket, f64),
     IsOver(bool),
+}
+
+/// Keeps a socket open, so that its number means the same for as long as a loop watches it.
+#[pyclass(frozen, module = "sluicegate._native")]
+pub struct Socket(SharedSocket);
+
+#[pymethods]
+impl Socket {
+    fn fileno(&self) -> u64 {
+        #[cfg(unix)]
+        let number = std::os::fd::AsRawFd::as_raw_fd(&**self.0);
+        #[cfg(windows)]
+        let number = std::os::windows::io::AsRawSocket::as_raw_socket(&**self.0);
+        number as _
+    }
 }

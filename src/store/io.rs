@@ -5,21 +5,27 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use socket2::Socket;
 
+use super::descriptor::Checked;
 use crate::clock::Micros;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
+/// It stays open while an event loop watches it, even if its connection has been given up.
+pub type SharedSocket = Arc<Checked<Socket>>;
+
 /// What suspended code waits for.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Default)]
 pub enum Need {
     /// This socket has something to read, or the time has passed.
-    Readable(u64, Duration),
+    Readable(SharedSocket, Duration),
     /// A thread on which it may block, to connect or to call a driver.
     #[default]
     Thread,
@@ -54,7 +60,7 @@ impl Io {
     }
 
     /// It may return early, so the caller has to try the socket and look at the time.
-    pub async fn readable(&self, socket: u64, timeout: Duration) {
+    pub async fn readable(&self, socket: SharedSocket, timeout: Duration) {
         self.suspend(Need::Readable(socket, timeout)).await
     }
 
@@ -73,7 +79,7 @@ impl Io {
         self.may_block.fetch_or(may_block, Relaxed);
         match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(done) => Ok(done),
-            Poll::Pending => Err(*self.need.lock()),
+            Poll::Pending => Err(std::mem::take(&mut self.need.lock())),
         }
     }
 }

@@ -91,6 +91,6 @@ def _finish_cooperatively(batch: Batch) -> None:
 
     while not isinstance(step := batch.advance(), bool):
         with contextlib.suppress(TimeoutError):  # The batch keeps the time itself.
-            gevent.socket.wait_read(*step)
+            gevent.socket.wait_read(step[0].fileno(), step[1])
     if not step:
         gevent.get_hub().threadpool.apply(batch.finish)

@@ -10,17 +10,18 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from sluicegate._drive.wakers import Waker, running_loop
-from sluicegate._native import Batch, PendingCall
+from sluicegate._native import Batch, PendingCall, Socket
 
 Result = TypeVar("Result")
 _Queue = dict[PendingCall, Waker]
 
 _FULL_BATCH = 50
 """A batch of this size goes at once, so that the server works while the loop makes the next."""
+_TIMER_ERROR = 0.002  # Some loops count whole milliseconds.
 _CAN_WATCH_SOCKETS = os.name == "posix"  # Windows's default loop has no `add_reader`.
 
 
@@ -29,59 +30,82 @@ def submit(call: PendingCall, waker: Waker) -> None:
     loop, store = running_loop(), call.store_id
     if loop is None or not (_CAN_WATCH_SOCKETS and call.is_native):
         return _ThreadPipeline.submit(store, call, waker)
-    pipelines = _on_loops.get(loop) or _on_loops.setdefault(loop, {})
-    pipeline = pipelines.get(store) or pipelines.setdefault(store, _LoopPipeline(call.max_batches))
-    return pipeline.submit(loop, call, waker)
+    if (pipeline := _on_loops.get((id(loop), store))) is None:
+        pipeline = _on_loops[id(loop), store] = _LoopPipeline(loop, call.max_batches)
+    return pipeline.submit(call, waker)
 
 
 class _LoopPipeline:
-    """For a store whose sockets the loop can watch. Only making a connection takes a thread."""
+    """For a store whose sockets the loop can watch. Only making a connection takes a thread.
 
-    def __init__(self, max_batches: int) -> None:
+    Setting up a reader and a timer costs a third of a call, so both are kept from call to call.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, max_batches: int) -> None:
+        self._loop = loop
         self._queue: _Queue = {}
         self._room = self._max_batches = max_batches
         self._expects_a_lone_call = True
+        self._watched: dict[int, Socket] = {}
+        self._waiting: dict[int, tuple[Batch, _Queue]] = {}
+        self._timer: asyncio.TimerHandle | None = None
 
-    def submit(self, loop: asyncio.AbstractEventLoop, call: PendingCall, waker: Waker) -> None:
+    def submit(self, call: PendingCall, waker: Waker) -> None:
         self._queue[call] = waker
         is_lone = self._expects_a_lone_call and self._room == self._max_batches
         if is_lone or len(self._queue) == _FULL_BATCH:
-            self._send(loop)
+            self._send()
         elif len(self._queue) == 1:
-            loop.call_soon(self._send, loop)
+            self._loop.call_soon(self._send)
 
-    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _send(self) -> None:
         if self._queue and self._room:
             queue, self._queue = self._queue, {}
             self._expects_a_lone_call = len(queue) == 1 and self._room == self._max_batches
             self._room -= 1
-            self._advance(loop, Batch([*queue], True), queue)
+            self._advance(Batch([*queue], True), queue)
 
-    def _advance(self, loop: asyncio.AbstractEventLoop, batch: Batch, queue: _Queue) -> None:
-        def resume() -> None:
-            # The batch may close its socket, so the loop has to let go of it first.
-            loop.remove_reader(socket)
-            timer.cancel()
-            self._advance(loop, batch, queue)
-
-        def finish_on_a_thread() -> None:
-            _finish(batch, queue.values())
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._end, loop, queue)
-
+    def _advance(self, batch: Batch, queue: _Queue) -> None:
         step = batch.advance()
         if step is True:
-            self._end(loop, queue)
-        elif step is False:
-            _start_thread(finish_on_a_thread)
-        else:
-            socket, seconds = step
-            loop.add_reader(socket, resume)
-            timer = loop.call_later(seconds, resume)
+            return self._end(queue)
+        if step is False:
+            return _start_thread(partial(self._finish_on_a_thread, batch, queue))
+        socket, seconds = step
+        self._waiting[number := socket.fileno()] = batch, queue
+        if number not in self._watched:
+            self._watched[number] = socket
+            self._loop.add_reader(number, self._resume, number)
+        if self._timer is None or self._loop.time() + seconds < self._timer.when() - _TIMER_ERROR:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_later(seconds, self._resume_all)
+        return None
 
-    def _end(self, loop: asyncio.AbstractEventLoop, queue: _Queue) -> None:
+    def _resume(self, number: int) -> None:
+        if waiting := self._waiting.pop(number, None):
+            self._advance(*waiting)
+        elif number in self._watched:  # It is idle or closed, or a thread is using it.
+            self._loop.remove_reader(number)
+            del self._watched[number]
+
+    def _resume_all(self) -> None:
+        """Each batch finds out for itself whether its time is up."""
+        self._timer = None
+        for number in [*self._watched]:
+            self._resume(number)
+        if self._watched and self._timer is None:
+            self._timer = self._loop.call_later(0, self._resume_all)
+
+    def _finish_on_a_thread(self, batch: Batch, queue: _Queue) -> None:
+        _finish(batch, queue.values())
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._end, queue)
+
+    def _end(self, queue: _Queue) -> None:
         self._room += 1
-        self._send(loop)
+        if self._queue:
+            self._send()
         _wake_all(queue.values())
 
 
@@ -168,7 +192,8 @@ async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
 
 _lock = threading.Lock()
 _on_threads: dict[int, _ThreadPipeline] = {}
-_on_loops = weakref.WeakKeyDictionary[object, dict[int, _LoopPipeline]]()
+_on_loops = weakref.WeakValueDictionary[tuple[int, int], _LoopPipeline]()
+"""A loop keeps its own pipelines alive, for as long as it has anything to do for them."""
 
 
 def _start_anew() -> None:

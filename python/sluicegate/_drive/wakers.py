@@ -9,10 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    """In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
-    return asyncio._get_running_loop()
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+"""In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
 
 
 def new_waker() -> Waker:

@@ -18,7 +18,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::settings::{Address, Login};
 use super::tls::{self, TlsOptions};
 use crate::store::descriptor::Checked;
-use crate::store::io::{Io, block_on};
+use crate::store::io::{Io, SharedSocket, block_on};
 use crate::store::remote::{Failure, Task, repeat_on_a_thread};
 
 pub trait Stream: Read + Write + Send {
@@ -27,7 +27,7 @@ pub trait Stream: Read + Write + Send {
 
     /// The socket for an event loop to watch, and its time-out. With none, the stream always
     /// blocks.
-    fn socket(&self) -> Option<(u64, Duration)> {
+    fn socket(&self) -> Option<(&SharedSocket, Duration)> {
         None
     }
 
@@ -90,11 +90,12 @@ impl Link {
         let (since, mut must_wait) = (Instant::now(), std::mem::take(&mut self.has_just_sent));
         loop {
             let socket = self.stream.socket().filter(|_| !io.may_block());
+            let timeout = socket.map(|(_, timeout)| timeout);
             if let Some((socket, timeout)) = socket.filter(|_| must_wait) {
-                io.readable(socket, timeout.saturating_sub(since.elapsed())).await;
+                io.readable(socket.clone(), timeout.saturating_sub(since.elapsed())).await;
             }
             self.stream.set_blocking(io.may_block())?;
-            let is_in_time = || socket.is_some_and(|(_, timeout)| since.elapsed() < timeout);
+            let is_in_time = || timeout.is_some_and(|timeout| since.elapsed() < timeout);
             // The parser keeps what it has of a reply, and goes on from there the next time.
             must_wait = match self.parser.parse_value(&mut self.stream) {
                 Ok(Value::Push { .. }) => false,
@@ -226,7 +227,7 @@ impl Sockets {
             match connected {
                 Ok(socket) => {
                     return Ok(Timed {
-                        socket: Checked::new(socket),
+                        socket: Checked::new(socket).into(),
                         timeout: self.timeout,
                         is_blocking: true,
                     });
@@ -280,7 +281,7 @@ fn resolve(host: &str, port: u16, timeout: Duration) -> io::Result<Vec<SocketAdd
 
 /// A socket whose reads outlast signals, but not the time-out.
 struct Timed {
-    socket: Checked<Socket>,
+    socket: SharedSocket,
     is_blocking: bool,
     timeout: Duration,
 }
@@ -289,7 +290,7 @@ impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut interrupted_at = None;
         loop {
-            match self.socket.read(buffer) {
+            match (&**self.socket).read(buffer) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {
                     if interrupted_at.get_or_insert_with(Instant::now).elapsed() > self.timeout {
                         return Err(ErrorKind::TimedOut.into());
@@ -303,7 +304,7 @@ impl Read for Timed {
 
 impl Write for Timed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket.write(bytes)
+        (&**self.socket).write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -319,12 +320,8 @@ impl Stream for Timed {
                 .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    fn socket(&self) -> Option<(u64, Duration)> {
-        #[cfg(unix)]
-        let number = std::os::fd::AsRawFd::as_raw_fd(&*self.socket);
-        #[cfg(windows)]
-        let number = std::os::windows::io::AsRawSocket::as_raw_socket(&*self.socket);
-        Some((number as _, self.timeout))
+    fn socket(&self) -> Option<(&SharedSocket, Duration)> {
+        Some((&self.socket, self.timeout))
     }
 
     fn set_blocking(&mut self, blocking: bool) -> io::Result<()> {
@@ -341,7 +338,7 @@ impl Stream for StreamOwned<ClientConnection, Timed> {
         self.sock.is_idle()
     }
 
-    fn socket(&self) -> Option<(u64, Duration)> {
+    fn socket(&self) -> Option<(&SharedSocket, Duration)> {
         self.sock.socket()
     }
 
