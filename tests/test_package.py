@@ -81,3 +81,34 @@ def test_the_reference_has_every_public_name():
     members = dir(import_module("sluicegate").Limiter) + dir(import_module("sluicegate.asgi").Gate)
     names += [name for name in members if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+RUST_LAYERS = [
+    *["clock", "key_text", "key", "exec", "decision", "rule", "rate", "policy", "algorithm"],
+    *["store", "metrics", "http", "admission", "outbound", "replay", "python"],
+]
+
+
+def rust_sources():
+    """Each file's path in `src`, and its code with no comments."""
+    for file in sorted((ROOT / "src").rglob("*.rs")):
+        yield file.relative_to(ROOT / "src"), re.sub("//.*", "", file.read_text("utf-8"))
+
+
+def test_rust_modules_use_only_the_layers_below_them():
+    upward = []
+    for path, code in rust_sources():
+        if (own := Path(path.parts[0]).stem) != "lib":
+            # One step up from a layer's own file is the crate.
+            root = "crate|super" if path.parts[1:] in [(), ("mod.rs",)] else "crate"
+            used = re.findall(rf"\b(?:{root})::(\{{[^;]*\}}|\w+)", code.split("mod tests {")[0])
+            names = {name for it in used for name in re.findall(r"\w+", it)}
+            above = RUST_LAYERS[RUST_LAYERS.index(own) + 1 :]
+            upward += [(str(path), name) for name in above if name in names]
+    assert upward == []
+
+
+def test_rust_imports_none_of_our_python_and_the_core_knows_no_drop_in():
+    assert [str(path) for path, code in rust_sources() if 'import("sluicegate' in code] == []
+    knowing = {path.as_posix() for path, code in rust_sources() if "compat" in code}
+    assert {path for path in knowing if "/compat/" not in path} == {"python/mod.rs"}

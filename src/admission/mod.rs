@@ -283,4 +283,8 @@ impl Machine for Admission {
         self.wait.iter_mut().for_each(|wait| wait.set_waker(&waker));
         self.waker = waker;
     }
+
+    fn is_waiting(&self) -> bool {
+        self.wait.is_some()
+    }
 }

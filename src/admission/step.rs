@@ -31,6 +31,9 @@ pub trait Machine {
     fn cancel(&mut self);
 
     fn set_waker(&mut self, waker: Waker);
+
+    /// Whether it is a waiter, whose calls must not overtake those of earlier ones.
+    fn is_waiting(&self) -> bool;
 }
 
 #[derive(Clone, Copy, Debug)]

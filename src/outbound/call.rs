@@ -326,4 +326,8 @@ impl Machine for OutgoingCall {
         self.turn.set_waker(waker.clone());
         self.waker = waker;
     }
+
+    fn is_waiting(&self) -> bool {
+        self.turn.is_waiting()
+    }
 }

@@ -27,19 +27,20 @@ pub struct PendingCall {
     state: Mutex<State>,
     queued_at: Micros,
     may_hold_slots: bool,
-    /// The same for calls that gain from going in one batch. `None` if all calls do.
+    /// The calls of a group go in order, one batch at a time. With `None`, order does not matter.
     #[pyo3(get)]
     group: Option<u64>,
 }
 
 impl PendingCall {
-    pub fn new(request: Request) -> PendingCall {
+    pub fn new(request: Request, keeps_its_order: bool) -> PendingCall {
+        let is_by_key = batching(&request.store).is_some_and(|batching| batching.is_by_key);
         let keys = request.charges.iter().fold(0, |all, (_, key, _)| all ^ key.1);
         PendingCall {
             store: request.store.clone(),
             queued_at: clock::uptime(),
             may_hold_slots: matches!(request.command, Command::Hold(_)),
-            group: batching(&request.store).is_some_and(|it| it.is_by_key).then_some(keys),
+            group: if is_by_key { Some(keys) } else { keeps_its_order.then_some(0) },
             state: Mutex::new(State::Queued(request)),
         }
     }

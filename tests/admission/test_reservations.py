@@ -173,9 +173,6 @@ def test_aio_reserves_and_a_cancelled_call_keeps_no_slot(options):
             task = asyncio.create_task(limiter.aio.reserve(0))
             await asyncio.sleep(0)
             task.cancel()
-            await asyncio.sleep(0)
-            while len(asyncio.all_tasks()) > 1:
-                await asyncio.sleep(0.001)
 
     asyncio.run(use())
     assert limiter.peek(90).remaining == 2 and not limiter.peek(91)

@@ -19,6 +19,7 @@ from datetime import timedelta
 
 import pytest
 import trio
+from support.loops import until_no_call_is_under_way
 from support.servers import free_port, wait_for
 
 from sluicegate import LeakyBucket, Limiter, RateLimitExceeded, StoreError, TokenBucket
@@ -40,7 +41,7 @@ def real_time(store):
 async def started(*coroutines):
     """Tasks that have each got as far as they can."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    await asyncio.sleep(0.1)
+    await until_no_call_is_under_way()
     return tasks
 
 
@@ -158,7 +159,7 @@ def test_a_waiter_that_is_cancelled_in_mid_call_leaves_no_trace(redis_url):
             for _ in range(rounds):
                 await asyncio.sleep(0)
             await cancel(task)
-            await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()} or [task])
+            await until_no_call_is_under_way()
             assert await limiter.aio.acquire(2, timeout=0)
 
     asyncio.run(main())
@@ -434,8 +435,6 @@ def test_a_crowd_that_cancels_and_times_out_leaves_the_line_clear(rate, algorith
                 await asyncio.sleep(chance.choice([0, 0.001]))
                 task.cancel()
             await asyncio.wait(tasks)
-        while len(asyncio.all_tasks()) > 1:
-            await asyncio.sleep(0.001)
 
     def thread():
         for _ in range(30):

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import sys
 import types
 from ipaddress import ip_address
@@ -222,3 +223,18 @@ def test_waiting_and_live_changes(project, gate, clock):
     gate.override("api", ip_address("127.0.0.1"), "0/second")
     assert request("GET", "/").status_code == 429
     assert '{limit="api",outcome="refused"} 1\n' in gate.metrics()
+
+
+def test_a_refusal_is_an_ordinary_response_that_shares_nothing(caplog):
+    limited = Gate(store="memory://").limit("1/hour")(lambda request: HttpResponse())
+    _, first, second = (limited(RequestFactory().get("/")) for _ in range(3))
+    ordinary = HttpResponse(first.content, "application/problem+json", 429)
+    assert (
+        first.serialize().endswith(ordinary.content) and first.reason_phrase == "Too Many Requests"
+    )
+    assert vars(first).keys() >= vars(ordinary).keys()
+    shared = [it for name, it in vars(first).items() if it is vars(second)[name]]
+    assert all(isinstance(it, int | None) for it in shared)
+
+    cached = pickle.loads(pickle.dumps(first))
+    assert b"sluicegate" not in pickle.dumps(first) and [*cached.items()] == [*first.items()]

@@ -164,7 +164,7 @@ def test_the_policy_file_wins_and_is_followed(rate, web, app, clock, tmp_path, c
     web.route(app, "/")(gate.limit(rate, name="api")(view()))
     assert admitted(app) == 2
     save(policy, '[limits.api]\nrate = "5/minute"\nkey = "header:X-Key"\n[limits.apj]\nrate="1/s"')
-    time.sleep(0.3)
+    wait_for(lambda: send(app, address="192.0.2.9") and "apj" in caplog.text)
     assert [admitted(app), admitted(app, headers={"X-Key": "a"})] == [3, 5]
     assert caplog.text.count("sets 'apj', but no limit") == 1
     save(policy, '[limits.api]\nrate = "7/fortnight"')

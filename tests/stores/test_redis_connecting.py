@@ -21,7 +21,13 @@ from sluicegate.stores import RedisClient
 
 def limits(store, name="x"):
     limiter = Limiter("3/minute", store=store, name=name, on_error="raise")
-    return [limiter.allow("a") for _ in range(4)] == [True] * 3 + [False]
+
+    async def on_a_loop():
+        return [await limiter.aio.allow("b") for _ in range(4)]
+
+    return (
+        [limiter.allow("a") for _ in range(4)] == asyncio.run(on_a_loop()) == [*[True] * 3, False]
+    )
 
 
 def refuses(store, cause):
@@ -170,6 +176,7 @@ def test_sentinel_and_its_failover(fleet, caplog):
     master.kill()
     assert all(limiter.allow("meanwhile") for limiter in limiters)
     wait_for(lambda: [limiter.peek().remaining for limiter in limiters] == [4, 4])
+    assert asyncio.run(limiters[0].aio.peek()).remaining == 4
     assert replica.admin.info("replication")["role"] == "master"
     watcher.sentinels[0].close()
 

@@ -1,5 +1,6 @@
 """A store of a user's own, in a dictionary, which tests can look into and spoil."""
 
+import contextlib
 import os
 import threading
 import time
@@ -18,6 +19,16 @@ class Dictionary(Database):
 
     def connect(self):
         return Link(self)
+
+    @contextlib.contextmanager
+    def holding_replies(self):
+        """Gives an event that is set once a write has begun."""
+        has_begun, may_end = threading.Event(), threading.Event()
+        self.before = lambda method: method == "replace" and (has_begun.set() or may_end.wait())
+        try:
+            yield has_begun
+        finally:
+            may_end.set()
 
 
 class Link(Connection):

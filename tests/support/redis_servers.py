@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 import uuid
 
 import pytest
@@ -101,7 +102,7 @@ def cluster_url(lasting):
 
 
 class Proxy:
-    """Counts round trips, and can lose the replies."""
+    """Counts round trips, and can lose, split or hold back the replies."""
 
     def __init__(self, port):
         self.target = port
@@ -109,7 +110,9 @@ class Proxy:
         self.port = self.listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
         self.trips = 0
-        self.on_reply = "pass"  # Or "swallow", or "hang up".
+        self.on_reply = "pass"  # Or "swallow", "trickle" or "hang up".
+        self.may_reply, self.has_reply = threading.Event(), threading.Event()
+        self.may_reply.set()
         self.running = True
         self.thread = threading.Thread(target=self.relay)
         self.thread.start()
@@ -133,13 +136,31 @@ class Proxy:
                     if not data or action == "hang up":
                         peers.pop(peers[source]).close()
                         peers.pop(source).close()
+                    elif action == "trickle":
+                        peers[source].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        for start in range(0, len(data), 7):
+                            peers[source].sendall(data[start : start + 7])
+                            time.sleep(0.0005)  # A slow network.
                     elif action == "pass":
+                        if source not in clients:
+                            self.has_reply.set()
+                            self.may_reply.wait()
                         self.trips += source in clients and source not in waiting
                         waiting = waiting - {peers[source]} | {source}
                         with contextlib.suppress(ConnectionError):
                             peers[source].sendall(data)
         for connection in [self.listener, *peers]:
             connection.close()
+
+    @contextlib.contextmanager
+    def holding_replies(self):
+        """Gives an event that is set once there is one."""
+        self.may_reply.clear()
+        self.has_reply.clear()
+        try:
+            yield self.has_reply
+        finally:
+            self.may_reply.set()
 
     def close(self):
         self.running = False

@@ -30,8 +30,9 @@ def submit(call: PendingCall, waker: Waker) -> None:
     loop, store = running_loop(), call.store_id
     if loop is None or not (_CAN_WATCH_SOCKETS and call.is_native):
         return _ThreadPipeline.submit(store, call, waker)
-    if (pipeline := _on_loops.get((id(loop), store))) is None:
-        pipeline = _on_loops[id(loop), store] = _LoopPipeline(loop, call.max_batches)
+    if (pipeline := _on_loops.get(key := (id(loop), store, call.group))) is None:
+        max_batches = call.max_batches if call.group is None else 1
+        pipeline = _on_loops[key] = _LoopPipeline(loop, max_batches)
     return pipeline.submit(call, waker)
 
 
@@ -116,7 +117,7 @@ class _ThreadPipeline:
         self._store = store
         self._queues = OrderedDict[int | None, _Queue]()
         self._in_flight: set[int] = set()
-        """The groups that have a batch in flight. A second one would only wait for the first."""
+        """The groups that have a batch in flight."""
         self._threads = 0
 
     @staticmethod
@@ -192,7 +193,7 @@ async def in_thread(function: Callable[..., Result], *args: Any) -> Result:
 
 _lock = threading.Lock()
 _on_threads: dict[int, _ThreadPipeline] = {}
-_on_loops = weakref.WeakValueDictionary[tuple[int, int], _LoopPipeline]()
+_on_loops = weakref.WeakValueDictionary[object, _LoopPipeline]()
 """A loop keeps its own pipelines alive, for as long as it has anything to do for them."""
 
 

@@ -1,0 +1,105 @@
+"""The charge loop that every gate shares, where its stages wait, raise or overlap."""
+
+import asyncio
+import logging
+import threading
+
+import fastapi
+import pytest
+from support.own_store import Dictionary
+from support.web import admitted, send, view
+
+import sluicegate.wsgi
+from sluicegate import Limiter
+from sluicegate.fastapi import Gate
+from sluicegate.keys import everyone
+
+
+def test_a_log_filter_that_calls_the_store_does_not_get_a_requests_answer(caplog):
+    own, app = Dictionary(), fastapi.FastAPI()
+    app.get("/")(Gate(app, store=own).limit("1/hour")(view()))
+    alerts = Limiter("100/minute", store=own, name="alerts")
+    caplog.set_level(logging.INFO, "sluicegate")
+    caplog.handler.addFilter(log_filter := lambda record: alerts.allow())
+    try:
+        assert admitted(app) == 1
+    finally:
+        caplog.handler.removeFilter(log_filter)
+    assert alerts.peek().remaining < 100
+
+
+def test_the_refund_after_a_function_raises_stays_off_the_loop():
+    own, app, callers = Dictionary(), fastapi.FastAPI(), set()
+    gate = Gate(app, store=own)
+    gate.limit("5/hour", key=everyone, name="all")(app)
+
+    @gate.limit("5/hour", key=lambda request: 1 / 0)
+    async def helper():
+        pass
+
+    @app.get("/")
+    async def endpoint():
+        await helper()
+
+    own.before = lambda method: callers.add(threading.current_thread())
+    with pytest.raises(ZeroDivisionError):
+        send(app)
+    assert callers and threading.current_thread() not in callers
+    assert gate.usage("all").remaining == 5
+
+
+def test_helpers_that_run_together_in_one_request_are_each_charged(store):
+    app = fastapi.FastAPI()
+    gate = Gate(app, store=store)
+
+    async def helper():
+        pass
+
+    helpers = [gate.limit("5/hour", key=everyone, name=name)(helper) for name in "abc"]
+
+    @app.get("/")
+    async def endpoint():
+        await asyncio.gather(*(limited() for limited in helpers))
+
+    assert admitted(app, tries=2) == 2
+    assert [gate.usage(name).remaining for name in "abc"] == [3, 3, 3]
+
+
+def test_a_plain_function_may_return_an_awaitable(web, app, gate):
+    async def key():
+        await asyncio.sleep(0)
+        return "everybody"
+
+    web.route(app, "/")(gate.limit("3/hour", key=lambda request: key())(view()))
+    assert admitted(app, tries=2) + admitted(app, address="192.0.2.9") == 3
+
+
+def test_headers_that_are_reused_still_have_each_responses_own_figures(web, app, gate):
+    for limit in (3, 3 + 1024):
+        web.route(app, f"/{limit}")(gate.limit(f"{limit}/minute")(view()))
+    web.route(app, "/hourly")(gate.limit("12/90s")(view()))
+    web.route(app, "/alike")(gate.limit("21/90s")(view()))
+    seen = [send(app, path).headers for path in ["/3", "/1027", "/3", "/hourly", "/alike"]]
+    assert [it["RateLimit-Remaining"] for it in seen] == ["2", "1026", "1", "11", "20"]
+    assert [it["RateLimit-Policy"] for it in seen[3:]] == ["12;w=90", "21;w=90"]
+
+
+@pytest.mark.parametrize(
+    ("path", "matched"),
+    [
+        ("/", {"/*", "/"}),
+        ("/a", {"/*", "/a", "/a/*", "/{x}"}),
+        ("/a/b.json", {"/*", "/a/*", "/a/{x}.json", "/{x}/b.json", "/{x}/{y}/*"}),
+        ("/a/.json", {"/*", "/a/*", "/{x}/{y}/*"}),
+        ("/ab//c/d/", {"/*", "/{x}/{y}/*"}),
+    ],
+)
+def test_a_path_meets_every_pattern_that_matches_it(path, matched):
+    patterns = ["/*", "/", "/a", "/a/*", "/{x}", "/a/{x}.json", "/{x}/b.json", "/{x}/{y}/*"]
+    gate = sluicegate.wsgi.Gate(
+        lambda environ, start: start("200 OK", []) and [], store="memory://"
+    )
+    for pattern in patterns:
+        gate.limit("1/hour", key=everyone, name=pattern)(pattern)
+    gate({"REQUEST_METHOD": "GET", "PATH_INFO": path}, lambda *_: True)
+    assert {pattern for pattern in patterns if not gate.usage(pattern)} == matched
