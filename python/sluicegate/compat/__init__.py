@@ -1,1 +1,1 @@
-"""Stand-ins for other rate limiting packages: change the import, and nothing else."""
+"""Drop-in replacements for other rate limiting packages: change the import, and nothing else."""

@@ -1,11 +1,11 @@
-//! All of a private store's counts at once: for pickles, and for a reset.
+//! Saving, restoring and resetting all of a private store's counts.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::counters::{Method, measure};
-use super::ledger::{Ledger, outcome};
-use super::roster::Roster;
+use super::clocked_store::{ClockedStore, outcome};
+use super::counters::{WindowKind, rule_spec};
+use super::key_index::KeyIndex;
 use crate::clock::Micros;
 use crate::decision::Usage;
 use crate::key::Digest;
@@ -13,16 +13,21 @@ use crate::rule::{MAX_AMOUNT, Rule};
 use crate::store::Action;
 
 /// A time, a key's digest, a kind, a span and the tokens to take.
-type Charge = (Micros, u64, u64, u8, Micros, u64);
-/// The digest behind the keys, their generation, and charges that would bring back each count.
-pub type Snapshot = (u64, u64, u64, Vec<Charge>);
+type SavedCharge = (Micros, u64, u64, u8, Micros, u64);
+/// The root digest, the generation, and the charges that rebuild each count. Pickles hold this.
+pub type Snapshot = (u64, u64, u64, Vec<SavedCharge>);
 
-pub fn take(py: Python<'_>, ledger: &Ledger, root: Digest, generation: u64) -> PyResult<Snapshot> {
-    ledger.tick(py)?;
+pub fn take(
+    py: Python<'_>,
+    clocked: &ClockedStore,
+    root: Digest,
+    generation: u64,
+) -> PyResult<Snapshot> {
+    clocked.read_clock(py)?;
     let mut all = Vec::new();
-    for (key, known) in ledger.roster.iter().flat_map(Roster::keys) {
+    for (key, known) in clocked.key_index.iter().flat_map(KeyIndex::keys) {
         let (kind, span) = (known.rule.kind, known.rule.span);
-        let found = charges(py, ledger, &measure(kind, MAX_AMOUNT, span)?.rule, key)?;
+        let found = charges(py, clocked, &rule_spec(kind, MAX_AMOUNT, span)?.rule, key)?;
         let found = found.into_iter().filter(|(_, tokens)| *tokens > 0);
         all.extend(found.map(|(at, tokens)| (at, key.0, key.1, kind as u8, span, tokens)));
     }
@@ -30,14 +35,15 @@ pub fn take(py: Python<'_>, ledger: &Ledger, root: Digest, generation: u64) -> P
     Ok((root.0, root.1, generation, all))
 }
 
-/// `rule` has the greatest limit, so that any count can be read from it.
+/// Returns the times and amounts that rebuild one key's count. `rule` must have the greatest
+/// limit, so that any count can be read from it.
 fn charges(
     py: Python<'_>,
-    ledger: &Ledger,
+    clocked: &ClockedStore,
     rule: &Rule,
     key: Digest,
 ) -> PyResult<Vec<(Micros, u64)>> {
-    let peek = |tokens| outcome(py, &ledger.told, Action::Peek, rule, key, tokens);
+    let peek = |tokens| outcome(py, &clocked.on_user_clock, Action::Peek, rule, key, tokens);
     let found = peek(0)?;
     let a_span_ago = found.receipt.at - rule.span;
     match found.receipt.usage {
@@ -48,41 +54,56 @@ fn charges(
         }
         _ => {}
     }
-    // A log shows when its nth oldest token came. Runs of tokens are halved until they agree.
-    let came =
+    // A peek shows when a log's nth oldest token was admitted. A run of tokens is split in half
+    // until its first and last token have the same time.
+    let admitted_at =
         |nth| peek(found.remaining + nth).map(|it| it.receipt.at + it.retry_after - rule.span);
     let (mut entries, mut runs) = (Vec::new(), vec![(1, MAX_AMOUNT - found.remaining)]);
     while let Some((first, last)) = runs.pop().filter(|(first, last)| first <= last) {
-        match came(last)? {
-            at if first == last || at == came(first)? => entries.push((at, last - first + 1)),
+        match admitted_at(last)? {
+            at if first == last || at == admitted_at(first)? => {
+                entries.push((at, last - first + 1))
+            }
             _ => runs.extend([(first, first.midpoint(last)), (first.midpoint(last) + 1, last)]),
         }
     }
     Ok(entries)
 }
 
-/// Returns the digest behind the keys, and their generation.
-pub fn restore(py: Python<'_>, ledger: &Ledger, snapshot: Snapshot) -> PyResult<(Digest, u64)> {
+/// Replays the snapshot's charges, and returns its root digest and generation.
+pub fn restore(
+    py: Python<'_>,
+    clocked: &ClockedStore,
+    snapshot: Snapshot,
+) -> PyResult<(Digest, u64)> {
     let (root_0, root_1, generation, charges) = snapshot;
     for (at, key_0, key_1, kind, span, tokens) in charges {
-        let kind = Method::ALL.map(Method::kind).into_iter().find(|known| *known as u8 == kind);
+        let kind =
+            WindowKind::ALL.map(WindowKind::kind).into_iter().find(|known| *known as u8 == kind);
         let kind = kind.ok_or_else(|| PyValueError::new_err("this pickle is damaged"))?;
-        ledger.time.follow(|| PyResult::Ok(at.saturating_mul(1000)))?;
-        let measure = measure(kind, MAX_AMOUNT, span)?;
-        ledger.take(py, &ledger.told, &measure, Digest::new(key_0, key_1), tokens, &mut ())?;
+        clocked.time.follow(|| PyResult::Ok(at.saturating_mul(1000)))?;
+        let spec = rule_spec(kind, MAX_AMOUNT, span)?;
+        clocked.take(
+            py,
+            &clocked.on_user_clock,
+            &spec,
+            Digest::new(key_0, key_1),
+            tokens,
+            &mut (),
+        )?;
     }
     Ok((Digest::new(root_0, root_1), generation))
 }
 
 /// Returns the number of keys that were in use.
-pub fn forget_all(py: Python<'_>, ledger: &Ledger) -> PyResult<usize> {
-    ledger.tick(py)?;
+pub fn forget_all(py: Python<'_>, clocked: &ClockedStore) -> PyResult<usize> {
+    clocked.read_clock(py)?;
     let mut in_use = 0;
-    for (key, known) in ledger.roster.iter().flat_map(Roster::keys) {
-        let apply = |action| outcome(py, &ledger.told, action, &known.rule, key, 0);
+    for (key, known) in clocked.key_index.iter().flat_map(KeyIndex::keys) {
+        let apply = |action| outcome(py, &clocked.on_user_clock, action, &known.rule, key, 0);
         in_use += usize::from(apply(Action::Peek)?.reset_after > 0);
         apply(Action::Reset)?;
     }
-    ledger.roster.iter().for_each(Roster::clear);
+    clocked.key_index.iter().for_each(KeyIndex::clear);
     Ok(in_use)
 }

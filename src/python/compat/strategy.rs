@@ -7,49 +7,51 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyInt, PyString, PyTuple};
 
-use super::counters::{Counters, Method, Quota, Visit};
+use super::counters::{Counters, ItemRules, KeyHandle, WindowKind};
 use crate::python::args::whole;
 use crate::python::key::key;
 
-/// For any other storage, or an item that makes its own keys, it calls `self._ask_storage`.
+/// It counts in our stores directly. For any other storage, or an item that makes its own keys, it
+/// calls `self._call_storage_methods`.
 #[pyclass(frozen, subclass, module = "sluicegate.compat._native")]
 #[derive(Default)]
 pub struct Strategy {
-    bound: OnceLock<(Py<Counters>, Method)>,
-    /// It has been given another storage since, which is rare enough to go the long way.
+    bound: OnceLock<(Py<Counters>, WindowKind)>,
+    /// This is set once `bound` is not the strategy's storage. A change of storage is rare, so the
+    /// strategy then calls the storage's methods.
     is_stale: AtomicBool,
 }
 
 impl Strategy {
-    /// `None` if the storage's methods have to be asked.
+    /// Runs `work` on the key, or returns `None` if the storage's methods must be called.
     #[inline(always)]
     pub fn directly<'py, T>(
         &self,
         item: &Bound<'py, PyAny>,
         identifiers: &Bound<'py, PyTuple>,
-        work: impl FnOnce(Visit<'_, 'py>, Method, &Quota) -> PyResult<T>,
+        work: impl FnOnce(KeyHandle<'_, 'py>, WindowKind, &ItemRules) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
-        let Some((counters, method)) = self.bound.get() else { return Ok(None) };
+        let Some((counters, window_kind)) = self.bound.get() else { return Ok(None) };
         let (py, counters) = (item.py(), counters.get());
         if self.is_stale.load(Relaxed) || !counters.direct.load(Relaxed) {
             return Ok(None);
         }
-        let quota = item.getattr_opt(intern!(py, "_quota"))?;
-        let Some(Ok(quota)) = quota.as_ref().map(Bound::cast_exact::<Quota>) else {
+        let rules = item.getattr_opt(intern!(py, "_rules"))?;
+        let Some(Ok(rules)) = rules.as_ref().map(Bound::cast_exact::<ItemRules>) else {
             return Ok(None);
         };
-        let quota = quota.get();
-        let visit = counters.visit(
+        let rules = rules.get();
+        let handle = counters.handle(
             py,
             #[inline(always)]
             |text| {
-                text.extend_from_slice(quota.head.as_bytes());
+                text.extend_from_slice(rules.head.as_bytes());
                 write_path(text, identifiers)?;
-                text.extend_from_slice(quota.tail.as_bytes());
+                text.extend_from_slice(rules.tail.as_bytes());
                 Ok(())
             },
         )?;
-        work(visit, *method, quota).map(Some)
+        work(handle, *window_kind, rules).map(Some)
     }
 }
 
@@ -72,8 +74,9 @@ impl Strategy {
         Strategy::default()
     }
 
-    fn _bind(&self, counters: Option<Py<Counters>>, method: Method) {
-        let is_first = counters.is_some_and(|counters| self.bound.set((counters, method)).is_ok());
+    fn _bind(&self, counters: Option<Py<Counters>>, window_kind: WindowKind) {
+        let is_first =
+            counters.is_some_and(|counters| self.bound.set((counters, window_kind)).is_ok());
         self.is_stale.store(!is_first, Relaxed);
     }
 
@@ -92,11 +95,11 @@ impl Strategy {
             item,
             identifiers,
             #[inline(always)]
-            |visit, method, quota| visit.hit(method, quota, cost.0),
+            |handle, window_kind, rules| handle.hit(window_kind, rules, cost.0),
         )?;
         match fits {
             Some(fits) => Ok(fits),
-            None => ask_storage(this, "hit", item, identifiers, cost.0)?.is_truthy(),
+            None => call_storage_methods(this, "hit", item, identifiers, cost.0)?.is_truthy(),
         }
     }
 
@@ -111,39 +114,43 @@ impl Strategy {
         identifiers: &Bound<'py, PyTuple>,
         cost: Cost,
     ) -> PyResult<bool> {
-        let test = |visit: Visit, method, quota: &Quota| visit.test(method, quota, cost.0);
+        let test = |handle: KeyHandle, window_kind, rules: &ItemRules| {
+            handle.test(window_kind, rules, cost.0)
+        };
         match this.get().directly(item, identifiers, test)? {
             Some(fits) => Ok(fits),
-            None => ask_storage(this, "test", item, identifiers, cost.0)?.is_truthy(),
+            None => call_storage_methods(this, "test", item, identifiers, cost.0)?.is_truthy(),
         }
     }
 
-    /// When the limit next eases, and how much of it is left.
+    /// Returns the reset time, and the amount that remains.
     fn _window<'py>(
         this: &Bound<'py, Self>,
         item: &Bound<'py, PyAny>,
         identifiers: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let read = |visit: Visit, method, quota: &Quota| visit.read_window(method, quota);
+        let read = |handle: KeyHandle, window_kind, rules: &ItemRules| {
+            handle.read_window(window_kind, rules)
+        };
         match this.get().directly(item, identifiers, read)? {
             Some(window) => Ok(window.into_pyobject(this.py())?.into_any()),
-            None => ask_storage(this, "window", item, identifiers, 0),
+            None => call_storage_methods(this, "window", item, identifiers, 0),
         }
     }
 }
 
 #[cold]
-fn ask_storage<'py>(
+fn call_storage_methods<'py>(
     this: &Bound<'py, Strategy>,
     what: &str,
     item: &Bound<'py, PyAny>,
     identifiers: &Bound<'py, PyTuple>,
     cost: u64,
 ) -> PyResult<Bound<'py, PyAny>> {
-    this.call_method1("_ask_storage", (what, item, identifiers, cost))
+    this.call_method1("_call_storage_methods", (what, item, identifiers, cost))
 }
 
-/// The identifiers as they stand in a key, each after a slash.
+/// Returns the identifiers as they are written in a key, each after a slash.
 #[pyfunction]
 pub fn key_path(identifiers: &Bound<'_, PyTuple>) -> PyResult<String> {
     let mut text = Vec::new();

@@ -39,7 +39,7 @@ class Check:
     cost: Any = 1
     override_defaults: bool = False
     shared: bool = False
-    """The scope replaces the endpoint in the key. Otherwise it is added to it."""
+    """If true, the scope replaces the endpoint in the key. Otherwise it follows the endpoint."""
     deduct_when: Callable[[Any], object] | None = None
     on_breach: Callable[[Any], object] | None = None
     meta_limits: Sequence[Declared] = ()
@@ -49,7 +49,7 @@ class Check:
 
 
 def describe(check: Check) -> str:
-    """What a refusal says."""
+    """Returns the message for a refusal."""
     message = check.error_message
     return str(check.limit) if not message else message() if callable(message) else message
 
@@ -80,7 +80,7 @@ class Declared:
             return ()
         checks = tuple(replace(self.options, limit=item) for item in _parse(text))
         for check in checks:
-            _ = check.limit._quota  # A rule that cannot be counted raises now.
+            _ = check.limit._rules  # A rule that cannot be counted raises now.
         if len(self._by_text) >= 256:
             self._by_text.clear()
         return self._by_text.setdefault(text, checks)
@@ -95,7 +95,7 @@ def all_fixed(*groups: Iterable[Declared]) -> bool:
 
 
 def check_plain(option: str, function: object) -> None:
-    """Nothing awaits a limit's callables, and a coroutine would pass for a new key each time."""
+    """Rejects `async def`. Nothing would await it, so each coroutine would count as a new key."""
     if not callable(function):
         raise TypeError(f"{option} must be callable, not {type(function).__name__}")
     if is_async(function):
@@ -110,7 +110,7 @@ def plain(result: Any) -> Any:
 
 
 def whole_cost(cost: Any) -> Any:
-    """The originals take a fraction, such as a share of the body's length. It is rounded up."""
+    """Rounds a cost up. The originals accept fractions, such as a share of the body's length."""
     if isinstance(cost, float) and 0 <= cost < inf:
         cost = ceil(cost)
     check_cost(cost)

@@ -1,4 +1,4 @@
-"""Counting a request against its checks, and the header fields that tell its client."""
+"""Counting a request against its checks, and writing the header fields."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from sluicegate._gate.storage import Space
-from sluicegate.compat._native import Fields, Tally, tally
+from sluicegate.compat._native import CheckResult, HeaderWriter, run_check
 
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
@@ -28,7 +28,7 @@ MAX_BACKEND_CHECKS = 5
 _FIELD_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-class Unread(NamedTuple):
+class RuleAndKey(NamedTuple):
     """A rule and a key whose window has not been read."""
 
     limit: RateLimitItem
@@ -36,7 +36,7 @@ class Unread(NamedTuple):
     breached: bool = False
 
 
-Subject = Tally | Unread
+HeaderSource = CheckResult | RuleAndKey
 
 
 class Engine:
@@ -74,7 +74,8 @@ class Engine:
             and not handles_failure
             and issubclass(SCHEMES.get(uri.strip().partition(":")[0].lower(), object), BuiltIn)
         ):
-            options = {"on_error": "local", **options}  # Where the original would answer 500.
+            # The original would answer 500 during an outage. We limit on this machine instead.
+            options = {"on_error": "local", **options}
         strategy_class = STRATEGIES[strategy]
         if uri:
             storage = storage_from_string(uri, **options)
@@ -89,7 +90,7 @@ class Engine:
 
     @cached_property
     def _storage(self) -> Storage:
-        """The default opens at its first use, so an app that is never served takes no part."""
+        """The default storage opens at its first use, so an app that is never served opens none."""
         return AppStorage(self._app_space)
 
     @cached_property
@@ -111,7 +112,7 @@ class Engine:
                 raise ConfigurationError(f"{name!r} cannot be the name of a header")
         self._headers_enabled, self._header_names = enabled, names
         write_date = self._format_date if retry_after == "http-date" else None
-        self._fields = Fields(names, self._is_asgi, _seconds_to, write_date)
+        self._header_writer = HeaderWriter(names, self._is_asgi, _seconds_to, write_date)
 
     def _address(self, request: Any) -> str:
         raise NotImplementedError
@@ -130,8 +131,8 @@ class Engine:
         if self._fallback_limiter:
             self._fallback_limiter.storage.reset()
 
-    def _is_let_off(self) -> bool:
-        return any(plain(lets_off()) for lets_off in self._request_filters)
+    def _is_filtered_out(self) -> bool:
+        return any(plain(is_exempt()) for is_exempt in self._request_filters)
 
     def _count(
         self,
@@ -139,12 +140,12 @@ class Engine:
         request: Any,
         method: str,
         endpoint: str,
-        earlier: Sequence[Tally],
+        earlier: Sequence[CheckResult],
         stop_at_breach: bool = True,
         spend: bool = True,
         is_meta: bool = False,
-    ) -> list[Tally]:
-        """Charges each check in turn, but for those that this request has paid `earlier`."""
+    ) -> list[CheckResult]:
+        """Charges each check in turn, unless this request was charged for it `earlier`."""
         strategy = self._limiter
         if self._storage_dead and not self._has_recovered():
             strategy = self.limiter
@@ -163,24 +164,24 @@ class Engine:
                 args = self._identifiers(check, key, request, method, endpoint)
             if type(cost) is not int:
                 cost = whole_cost(cost(request) if callable(cost) else cost)
-            if earlier and _is_paid(earlier, check, args, cost):
+            if earlier and _is_charged(earlier, check, args, cost):
                 continue
             try:
-                said = tally(strategy, check, args, cost, spend and check.deduct_when is None)
+                result = run_check(strategy, check, args, cost, spend and check.deduct_when is None)
             except Exception:
                 if strategy is not self._limiter or not self._fail_over():
                     raise
                 options = stop_at_breach, spend, is_meta
                 return self._count(checks, request, method, endpoint, earlier, *options)
-            counted.append(said)
-            if said.breached:
+            counted.append(result)
+            if result.breached:
                 if not is_meta:
                     self._log_breach(check.limit, key, args[-1])
                 if stop_at_breach:
                     break
         return counted
 
-    def _charge(self, limit: Tally) -> None:
+    def _charge(self, limit: CheckResult) -> None:
         """Spends what was only tested before the view ran."""
         try:
             self.limiter.hit(limit.limit, *limit.request_args, cost=limit.cost)
@@ -203,7 +204,7 @@ class Engine:
             scope = f"{scope}:{method}"
         if (type(key) is str and key) or plain(key) not in (None, "", b""):
             return [self._key_prefix, key, scope] if self._key_prefix else [key, scope]
-        # With no key, the address stands in. The empty part keeps it apart from any real key.
+        # With no key, the address is used. The empty part keeps it apart from any real key.
         return [self._key_prefix, "", self._address(request), scope]
 
     def _log_breach(self, item: RateLimitItem, key: object, scope: object) -> None:
@@ -213,7 +214,7 @@ class Engine:
             self.logger.log(self._breach_level, message, item, key, scope)
 
     def _fail_over(self) -> bool:
-        """Turns to the fallback after the storage has raised, if there is one."""
+        """Switches to the fallback after the storage has raised. Returns whether there is one."""
         if self._fallback_limiter is not None and not self._storage_dead:
             self.logger.warning("the rate limit storage failed; using memory", exc_info=True)
             self._storage_dead, self._retries, self._retry_at = True, 0, time.time() + 1
@@ -238,28 +239,28 @@ class Engine:
             self.logger.exception("failed to %s; swallowing the error", doing)
         return self._swallow_errors
 
-    def _add_headers(self, headers: list[Any], about: Subject | None) -> None:
-        if not self._headers_enabled or about is None:
+    def _add_headers(self, headers: list[Any], source: HeaderSource | None) -> None:
+        if not self._headers_enabled or source is None:
             return
-        if self._fields.add_for(headers, about, time.time()):
+        if self._header_writer.add_for(headers, source, time.time()):
             return
         try:
-            window = self.limiter.get_window_stats(about.limit, *about.request_args)
+            window = self.limiter.get_window_stats(source.limit, *source.request_args)
         except Exception:
             if self._fail_over() or self._swallow("write the rate limit headers"):
                 return
             raise
-        self._fields.add(
-            headers, about.limit.amount, (window[0], window[1]), time.time(), about.breached
+        self._header_writer.add(
+            headers, source.limit.amount, (window[0], window[1]), time.time(), source.breached
         )
 
 
-def _is_paid(earlier: Sequence[Tally], check: Check, args: list[Any], cost: int) -> bool:
+def _is_charged(earlier: Sequence[CheckResult], check: Check, args: list[Any], cost: int) -> bool:
     terms = check.limit, cost, check.deduct_when, False
     return any(
-        paid.request_args == args
-        and (paid.limit, paid.cost, paid.check.deduct_when, paid.breached) == terms
-        for paid in earlier
+        charged.request_args == args
+        and (charged.limit, charged.cost, charged.check.deduct_when, charged.breached) == terms
+        for charged in earlier
     )
 
 

@@ -1,4 +1,4 @@
-"""Stands in for the `aiolimiter` package."""
+"""A drop-in replacement for the `aiolimiter` package."""
 
 from .leakybucket import AsyncLimiter
 

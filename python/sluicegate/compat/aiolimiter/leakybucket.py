@@ -11,12 +11,12 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from sluicegate._native import Store
-from sluicegate.compat._native import Ledger, Meter
+from sluicegate.compat._native import Allowance, ClockedStore
 
 # Users' warning filters match these words.
 LIMITER_REUSED_ACROSS_LOOPS_WARNING = "This AsyncLimiter instance is being re-used across loops."
 
-_OWN_ATTRIBUTES = {"_ledger", "_meter", "_max_rate", "_time_period"}
+_OWN_ATTRIBUTES = {"_clocked_store", "_allowance", "_max_rate", "_time_period"}
 _OWN_ATTRIBUTES |= {"_loop", "_queues", "_last_waited_on"}
 
 
@@ -28,7 +28,7 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
 
     def __getstate__(self) -> tuple[float, float, float, dict[str, Any]]:
         """As in aiolimiter, a copy starts as full as this one is, and then counts by itself."""
-        level = self._max_rate - self._meter.peek(0, _now())[1]
+        level = self._max_rate - self._allowance.peek(0, _now())[1]
         others = {name: it for name, it in vars(self).items() if name not in _OWN_ATTRIBUTES}
         return self._max_rate, self._time_period, level, others
 
@@ -36,10 +36,10 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
         max_rate, time_period, level, others = state
         vars(self).update(others)
         self._start(max_rate, time_period)
-        self._meter.take(min(level, max_rate), _now())
+        self._allowance.take(min(level, max_rate), _now())
 
     def _start(self, max_rate: float, time_period: float) -> None:
-        self._ledger = Ledger(Store(), (time, "monotonic"))
+        self._clocked_store = ClockedStore(Store(), (time, "monotonic"))
         self._set(max_rate, time_period)
         # Asking for the running loop costs more than a decision, so the last one is kept.
         self._loop: Any = _NoLoopYet(self)
@@ -51,7 +51,7 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
             raise ValueError(
                 f"max_rate and time_period must be above 0, not {max_rate} and {time_period}"
             )
-        self._meter = Meter.bucket(self._ledger, max_rate, max_rate / time_period)
+        self._allowance = Allowance.bucket(self._clocked_store, max_rate, max_rate / time_period)
         self._max_rate, self._time_period = max_rate, time_period
 
     @property
@@ -79,11 +79,11 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
 
     def has_capacity(self, amount: float = 1) -> bool:
         """Whether `amount` could be acquired without waiting."""
-        return self._meter.peek(amount, _now())[0] == 0
+        return self._allowance.peek(amount, _now())[0] == 0
 
     async def acquire(self, amount: float = 1) -> None:
         """Waits until `amount` fits, and takes it. Smaller amounts go first."""
-        if not self._meter.take(amount, self._loop.time()):
+        if not self._allowance.take(amount, self._loop.time()):
             await self._wait(amount)
 
     async def _wait(self, amount: float) -> None:
@@ -93,13 +93,13 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
             self._queues = {old: it for old, it in self._queues.items() if not old.is_closed()}
         self._last_waited_on = loop
         queue = self._queues.get(loop) or self._queues.setdefault(loop, _Queue(self, loop))
-        ticket = next(queue.tickets)
+        arrival = next(queue.arrivals)
         try:
             # A waiter is not charged until it runs, so one that is cancelled has cost nothing.
-            while not self._meter.take(amount, loop.time()):
+            while not self._allowance.take(amount, loop.time()):
                 if not 0 <= amount <= self._max_rate:
                     raise ValueError(f"amount must be from 0 to {self._max_rate}, not {amount}")
-                await queue.join(amount, ticket)
+                await queue.join(amount, arrival)
         finally:
             queue.wake_next()
 
@@ -110,7 +110,7 @@ class AsyncLimiter(AbstractAsyncContextManager[None]):
         return None
 
     def __repr__(self) -> str:
-        level = self._max_rate - self._meter.peek()[1]
+        level = self._max_rate - self._allowance.peek()[1]
         waiters = sum(len(queue.waiters) for queue in self._queues.values())
         return (
             f"<AsyncLimiter(max_rate={self._max_rate!r}, time_period={self._time_period!r}) "
@@ -136,16 +136,16 @@ class _Queue:
     """One loop's waiters, with one timer for the first of them."""
 
     def __init__(self, limiter: AsyncLimiter, loop: asyncio.AbstractEventLoop) -> None:
-        self.tickets = itertools.count()
+        self.arrivals = itertools.count()
         self.waiters: list[tuple[float, int, asyncio.Future[None]]] = []
         self._limiter, self._loop = limiter, loop
         self._timer: asyncio.TimerHandle | None = None
 
-    def join(self, amount: float, ticket: int) -> asyncio.Future[None]:
-        turn = self._loop.create_future()
-        heapq.heappush(self.waiters, (amount, ticket, turn))
+    def join(self, amount: float, arrival: int) -> asyncio.Future[None]:
+        future = self._loop.create_future()
+        heapq.heappush(self.waiters, (amount, arrival, future))
         self.wake_next()
-        return turn
+        return future
 
     def wake_next(self) -> None:
         if self._timer is not None:
@@ -155,7 +155,7 @@ class _Queue:
         if not self.waiters or self._loop.is_closed():
             return
         amount, now = self.waiters[0][0], self._loop.time()
-        wait, _ = self._limiter._meter.peek(amount, now)
+        wait, _ = self._limiter._allowance.peek(amount, now)
         if wait == 0 or amount > self._limiter.max_rate:
             heapq.heappop(self.waiters)[2].set_result(None)
         else:

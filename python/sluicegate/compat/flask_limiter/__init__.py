@@ -1,4 +1,4 @@
-"""Stands in for the `Flask-Limiter` package."""
+"""A drop-in replacement for the `Flask-Limiter` package."""
 
 from . import util
 from ._extension import Limiter

@@ -14,7 +14,7 @@ from flask import Blueprint, Flask, Response
 from werkzeug.http import http_date
 
 from sluicegate._gate.limit import is_async
-from sluicegate.compat._native import Tally
+from sluicegate.compat._native import CheckResult
 
 from .._web.declared import Check, Declared, Stack, check_plain, plain
 from .._web.engine import Engine
@@ -31,19 +31,23 @@ Target = TypeVar("Target")
 OnBreach = Callable[[RequestLimit], Response | None]
 
 
-class _Visit:
-    """One request's dealings with one limiter."""
+class _RequestState:
+    """What one limiter has done in one request."""
 
     plan: Plan
-    counted: Sequence[Tally] = ()
-    latest: Sequence[Tally] = ()
-    """Those that were checked together most lately."""
+    counted: Sequence[CheckResult] = ()
+    latest: Sequence[CheckResult] = ()
+    """The results of the last group of checks."""
 
 
-def _foremost(tallies: Sequence[Tally]) -> Tally:
-    """The longest rule that refused, or else the shortest, and a route's own before a shared."""
-    breached = [tally for tally in tallies if tally.breached]
-    return breached[-1] if breached else min(tallies, key=lambda tally: tally.check.shared)
+def _reported(results: Sequence[CheckResult]) -> CheckResult:
+    """Picks the result that the headers describe. `results` go from the shortest rule up.
+
+    It is the longest rule that refused. If none did, it is the route's own shortest rule, or the
+    shortest shared rule if the route has none.
+    """
+    breached = [result for result in results if result.breached]
+    return breached[-1] if breached else min(results, key=lambda result: result.check.shared)
 
 
 class Limiter(Engine):
@@ -96,14 +100,14 @@ class Limiter(Engine):
         self.initialized = False
         self.logger = logging.getLogger("flask-limiter")
         self._groups: WeakKeyDictionary[Blueprint, Group] = WeakKeyDictionary()
-        self._slot = f"_sluicegate_limiter_{id(self)}"
+        self._state_key = f"_sluicegate_limiter_{id(self)}"
         self._declared: dict[object, Declared] = {}
         self._has_warned = self._has_meta = self._has_deductions = False
         if app is not None:
             self.init_app(app)
 
     def _setting(self, app: Flask, name: str, default: Any = None) -> Any:
-        """`name` is one in `ConfigVars`."""
+        """`name` is an attribute of `ConfigVars`. An argument wins over the app's config."""
         given = self._given.get(name)
         if given is None or given in ("", [], ()):
             return app.config.get(getattr(ConfigVars, name), default)
@@ -154,7 +158,7 @@ class Limiter(Engine):
             app.cli.add_command(cli)
 
     def _note_features(self, limit: Declared) -> None:
-        """Requests skip the steps for what no limit uses."""
+        """Records which features are in use, so that requests can skip the others."""
         self._has_meta |= bool(limit.options.meta_limits)
         self._has_deductions |= limit.options.deduct_when is not None
 
@@ -230,18 +234,18 @@ class Limiter(Engine):
 
     @property
     def current_limit(self) -> RequestLimit | None:
-        """The limit that this request's headers are about."""
-        visit: _Visit | None = _current_request().__dict__.get(self._slot)
-        return RequestLimit(self, _foremost(visit.latest)) if visit and visit.latest else None
+        """The limit that this request's headers are source."""
+        state: _RequestState | None = _current_request().__dict__.get(self._state_key)
+        return RequestLimit(self, _reported(state.latest)) if state and state.latest else None
 
     @property
     def current_limits(self) -> list[RequestLimit]:
-        """The limits that were checked together most lately in this request, shortest first."""
-        visit = _current_request().__dict__.get(self._slot)
-        return [RequestLimit(self, tally) for tally in visit.latest] if visit else []
+        """The last group of limits that was checked in this request, shortest first."""
+        state = _current_request().__dict__.get(self._state_key)
+        return [RequestLimit(self, result) for result in state.latest] if state else []
 
     def identify_request(self) -> str:
-        """What stands for the endpoint in this request's keys."""
+        """Returns the name that this request's keys use for its endpoint."""
         identify = self._request_identifier if self.initialized else None
         return (identify() if identify else _current_request().endpoint) or ""
 
@@ -272,8 +276,8 @@ class Limiter(Engine):
         return limited
 
     def _hook_into(self, app: Flask) -> None:
-        plans = app.extensions[self._slot] = dict[Any, Plan]()
-        slot, decorations = self._slot, self._decorations
+        plans = app.extensions[self._state_key] = dict[Any, Plan]()
+        state_key, decorations = self._state_key, self._decorations
 
         @app.before_request
         def check_limits() -> None:
@@ -282,32 +286,32 @@ class Limiter(Engine):
             plan = plans.get(rule and (rule.endpoint, request.method))
             if plan is None or plan.version != decorations.version:
                 plan = self._plan(request)
-            visit = request.__dict__.setdefault(slot, _Visit())
-            visit.plan = plan
+            state = request.__dict__.setdefault(state_key, _RequestState())
+            state.plan = plan
             if plan.has_early_work and self.enabled:
                 self._enforce(None, request)
 
-        def settle_limits(response: Response) -> Response:
-            visit: _Visit | None = _current_request().__dict__.get(slot)
-            if visit is not None and (latest := visit.latest):
+        def finish_limits(response: Response) -> Response:
+            state: _RequestState | None = _current_request().__dict__.get(state_key)
+            if state is not None and (latest := state.latest):
                 if self._has_deductions:
-                    self._deduct(visit.counted, response)
-                about = latest[0] if len(latest) == 1 else _foremost(latest)
+                    self._deduct(state.counted, response)
+                source = latest[0] if len(latest) == 1 else _reported(latest)
                 # `Headers.set` would cost more than all the rest of the limiter's work.
-                self._add_headers(response.headers._list, about)
+                self._add_headers(response.headers._list, source)
             return response
 
         if app.after_request_funcs.get(None):
-            app.after_request(settle_limits)
+            app.after_request(finish_limits)
         else:
-            # The first hook runs last, and a wrapper does the same for less.
+            # As the app's first hook, ours would run last. A wrapper runs there too, and is faster.
             process_response = app.process_response
-            vars(app)["process_response"] = lambda *args: settle_limits(process_response(*args))
+            vars(app)["process_response"] = lambda *args: finish_limits(process_response(*args))
 
     def _plan(self, request: flask.Request) -> Plan:
         rule, app = request.url_rule, flask.current_app
         plan = Plan(self, app, rule.endpoint if rule else None, request.method)
-        app.extensions.get(self._slot, {})[rule and (rule.endpoint, request.method)] = plan
+        app.extensions.get(self._state_key, {})[rule and (rule.endpoint, request.method)] = plan
         return plan
 
     def _warn_unattached(self) -> None:
@@ -318,25 +322,25 @@ class Limiter(Engine):
             )
 
     def _enforce(self, stack: Stack | None, request: flask.Request) -> None:
-        """Raises if the request is refused, by these limits or else by those that run early."""
-        visit: _Visit | None = request.__dict__.get(self._slot)
-        if visit is None:
+        """Raises if the stack's limits refuse the request. `None` means the early limits."""
+        state: _RequestState | None = request.__dict__.get(self._state_key)
+        if state is None:
             if not self.initialized:
                 return self._warn_unattached()
-            visit = request.__dict__[self._slot] = _Visit()
-            visit.plan = self._plan(request)
-        plan, earlier = visit.plan, visit.counted
+            state = request.__dict__[self._state_key] = _RequestState()
+            state.plan = self._plan(request)
+        plan, earlier = state.plan, state.counted
         endpoint = plan.endpoint
         if self._request_identifier is not None:
             endpoint = unless_static(self.identify_request())
         try:
-            if not endpoint or (self._request_filters and self._is_let_off()):
+            if not endpoint or (self._request_filters and self._is_filtered_out()):
                 return None
             checks = plan.fixed.get(stack)
             if checks is None:
                 checks = plan.checks(stack)
-            if self._has_meta and plan.obeys_meta:
-                self._check_meta(visit, request, endpoint, checks)
+            if self._has_meta and plan.checks_meta_limits:
+                self._check_meta(state, request, endpoint, checks)
             counted = self._count(
                 checks, request, request.method, endpoint, earlier, self._fail_on_first_breach
             )
@@ -347,36 +351,36 @@ class Limiter(Engine):
                 return None
             raise
         if counted:
-            visit.latest = counted
-            visit.counted = [*earlier, *counted] if earlier else counted
-            for tally in counted:
-                if tally.breached:
+            state.latest = counted
+            state.counted = [*earlier, *counted] if earlier else counted
+            for result in counted:
+                if result.breached:
                     self._refuse(plan, request, endpoint, [it for it in counted if it.breached])
         return None
 
     def _check_meta(
-        self, visit: _Visit, request: flask.Request, endpoint: str, checks: Iterable[Check]
+        self, state: _RequestState, request: flask.Request, endpoint: str, checks: Iterable[Check]
     ) -> None:
-        meta = visit.plan.meta_checks(checks)
+        meta = state.plan.meta_checks(checks)
         tested = self._count(meta, request, request.method, endpoint, (), spend=False, is_meta=True)
         if tested and (last := tested[-1]).breached:
-            visit.latest = [last]
+            state.latest = [last]
             raise RateLimitExceeded(last.check, self._response(self._on_meta_breach, [last]))
 
     def _refuse(
-        self, plan: Plan, request: flask.Request, endpoint: str, breached: list[Tally]
+        self, plan: Plan, request: flask.Request, endpoint: str, breached: list[CheckResult]
     ) -> None:
         response = self._response(self._on_breach, breached)
         try:
-            meta = plan.meta_checks(tally.check for tally in breached)
+            meta = plan.meta_checks(result.check for result in breached)
             self._count(meta, request, request.method, endpoint, (), False, is_meta=True)
         except Exception:
             if not self._swallow("count a refusal"):
                 raise
         raise RateLimitExceeded(breached[0].check, response)
 
-    def _response(self, general: OnBreach | None, breached: list[Tally]) -> Response | None:
-        """Tells the callbacks. The last response that one of them gives is the one to send."""
+    def _response(self, general: OnBreach | None, breached: list[CheckResult]) -> Response | None:
+        """Calls the breach callbacks, and returns the last response that one of them gave."""
         response = None
         for limit in breached:
             for callback in filter(None, dict.fromkeys([general, limit.check.on_breach])):
@@ -390,11 +394,11 @@ class Limiter(Engine):
                     response = result if isinstance(result, Response) else response
         return response
 
-    def _deduct(self, counted: Iterable[Tally], response: Response) -> None:
-        for tally in counted:
+    def _deduct(self, counted: Iterable[CheckResult], response: Response) -> None:
+        for result in counted:
             try:
-                if (when := tally.check.deduct_when) and plain(when(response)):
-                    self._charge(tally)
+                if (when := result.check.deduct_when) and plain(when(response)):
+                    self._charge(result)
             except Exception:
                 if not self._swallow("deduct from a rate limit"):
                     raise

@@ -94,7 +94,7 @@ class RouteLimit(Limit):
 
     @property
     def _declared(self) -> Declared:
-        """Equal limits give the same one, so a limit that is declared again applies once."""
+        """Equal limits share one `Declared`, so a limit that is declared again applies once."""
         known = self.limiter._declared
         options = tuple(tuple(it) if isinstance(it, list) else it for it in vars(self).values())
         if len(known) >= 1024:
@@ -133,7 +133,7 @@ def declare_all(
 
 
 def _of_request(option: str, value: Any) -> Any:
-    """The engine passes the request, which on Flask callables find for themselves."""
+    """Adapts a callable to take the request, which Flask-Limiter's callables are not given."""
     if not callable(value):
         return value
     check_plain(option, value)

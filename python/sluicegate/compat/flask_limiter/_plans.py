@@ -35,7 +35,7 @@ class Plan:
 
     def __init__(self, limiter: Limiter, app: Flask, endpoint: str | None, method: str) -> None:
         decorations = limiter._decorations
-        view = _guarded_view(limiter, app, endpoint)
+        view = _wrapped_view(limiter, app, endpoint)
         self.endpoint = unless_static(endpoint or "")
         self.version = decorations.version
         self.stacks = decorations.enforced_by(view)
@@ -49,19 +49,21 @@ class Plan:
         self.exemption = exemption = exemption | inherited
         self.application = [] if Scope.APPLICATION in exemption else limiter._application_limits
         self._defaults = [] if Scope.DEFAULT in exemption else limiter._default_limits
-        self.obeys_meta = Scope.META not in exemption
-        """Even if not, its refusals count."""
+        self.checks_meta_limits = Scope.META not in exemption
+        """An endpoint that is exempt from meta limits still adds its refusals to them."""
         self._meta = limiter._meta_limits
         self._is_fixed = all_fixed(self.application, self._defaults, self._of_blueprints)
         self.fixed: dict[Stack | None, list[Check]] = {}
-        """What `checks` gives, where that is the same for every request."""
+        """The results of `checks` that are the same for every request."""
         for stack in [None, *self.stacks] if self._is_fixed else ():
             if stack is None or all_fixed(stack.limits):
                 self.fixed[stack] = self.checks(stack)
-        self.has_early_work = self.fixed.get(None) != [] or bool(self._meta and self.obeys_meta)
+        self.has_early_work = self.fixed.get(None) != [] or bool(
+            self._meta and self.checks_meta_limits
+        )
 
     def checks(self, stack: Stack | None) -> list[Check]:
-        """Those to run in a stack's wrapper, or else before the request."""
+        """Returns the checks for a stack's wrapper. With `None`, they run before the request."""
         if stack is None:
             checks = checks_of(self.application, None)
             if not self.stacks and not self._helpers_override:
@@ -84,7 +86,7 @@ class Plan:
         return checks_of(dict.fromkeys(limits), None) if limits else ()
 
     def _note_helper(self, limits: Sequence[Declared]) -> None:
-        """Limits that show up inside a view replace its defaults from the next request on."""
+        """A limit that is first seen inside a view replaces its defaults from the next request."""
         if not self._helpers_override and any(it.options.override_defaults for it in limits):
             self._helpers_override = True
             if self._is_fixed:
@@ -115,7 +117,7 @@ def _by_unit(checks: list[Check]) -> list[Check]:
     return sorted(checks, key=lambda check: check.limit.GRANULARITY.seconds)
 
 
-def _guarded_view(limiter: Limiter, app: Flask, endpoint: str | None) -> Any:
+def _wrapped_view(limiter: Limiter, app: Flask, endpoint: str | None) -> Any:
     """The endpoint's view, inside the wrappers of any limits above the route's decorator."""
     views, decorations = app.view_functions, limiter._decorations
     if endpoint not in views or endpoint is None:

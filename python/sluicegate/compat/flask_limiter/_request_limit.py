@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from sluicegate.compat._native import Tally
+from sluicegate.compat._native import CheckResult
 
 from .._web.engine import Engine
 from ..limits import WindowStats
@@ -14,13 +14,13 @@ from ..limits.strategies import RateLimiter
 class RequestLimit:
     """One rule, as it applied to one request."""
 
-    def __init__(self, extension: Engine, tally: Tally) -> None:
+    def __init__(self, extension: Engine, result: CheckResult) -> None:
         self.extension = extension
-        self.limit = tally.limit
-        self.request_args = tally.request_args
-        self.key = tally.limit.key_for(*tally.request_args)
-        self.breached = tally.breached
-        self.shared = tally.check.shared
+        self.limit = result.limit
+        self.request_args = result.request_args
+        self.key = result.limit.key_for(*result.request_args)
+        self.breached = result.breached
+        self.shared = result.check.shared
 
     @property
     def limiter(self) -> RateLimiter:

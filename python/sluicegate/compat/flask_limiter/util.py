@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import flask
 
-# The proxy itself is several times slower.
+# Going through the `flask.request` proxy is several times slower.
 _current_request: Callable[[], flask.Request] = cast(Any, flask.request)._get_current_object
 
 

@@ -1,4 +1,4 @@
-"""Stands in for the `limits` package."""
+"""A drop-in replacement for the `limits` package."""
 
 from . import aio, errors, storage, strategies
 from .limits import (

@@ -15,13 +15,13 @@ from sluicegate.compat._native import sliding_window
 from .limits import RateLimitItem
 
 if TYPE_CHECKING:
-    from sluicegate.compat._native import _Method
+    from sluicegate.compat._native import _WindowKind
 
 Steps = Generator[Any, Any, Any]
 
 
 class Procedures(ABC):
-    name: ClassVar[_Method]
+    name: ClassVar[_WindowKind]
     needs: ClassVar[tuple[str, ...]] = ()
 
     def check_support(self, storage: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property, lru_cache, total_ordering
 from typing import Any, ClassVar, NamedTuple
 
-from sluicegate.compat._native import Quota, key_path
+from sluicegate.compat._native import ItemRules, key_path
 
 
 class Granularity(NamedTuple):
@@ -26,7 +26,7 @@ TIME_TYPES = {
 }
 GRANULARITIES: dict[str, type[RateLimitItem]] = {}
 
-quota = lru_cache(maxsize=1024)(Quota)
+item_rules = lru_cache(maxsize=1024)(ItemRules)
 
 
 @total_ordering
@@ -61,19 +61,19 @@ class RateLimitItem:
         return f"/{self.amount}/{self.multiples}/{self.GRANULARITY.name}"
 
     @cached_property
-    def _quota(self) -> Quota | None:
-        """What native code needs of this item, unless a subclass may vary it between calls."""
+    def _rules(self) -> ItemRules | None:
+        """The item's native form, or `None` if a subclass may vary its key or expiry."""
         mine, base = type(self), RateLimitItem
         if mine.key_for is not base.key_for or mine.get_expiry is not base.get_expiry:
             return None
-        return quota(self.amount, self.get_expiry(), str(self.namespace), self._key_tail())
+        return item_rules(self.amount, self.get_expiry(), str(self.namespace), self._key_tail())
 
     def __setattr__(self, name: str, value: object) -> None:
-        vars(self).pop("_quota", None)
+        vars(self).pop("_rules", None)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_quota"}
+        return {name: value for name, value in vars(self).items() if name != "_rules"}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RateLimitItem) and self._parts() == other._parts()

@@ -30,7 +30,7 @@ class RateLimiter(ABC):
 
     @abstractmethod
     def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats:
-        """When the limit next eases, and how much of it is left."""
+        """Returns the reset time, and the amount that remains."""
 
     def clear(self, item: RateLimitItem, *identifiers: object) -> None:
         self.storage.clear(item.key_for(*identifiers))
@@ -54,9 +54,9 @@ class _Native(Strategy, RateLimiter):
         return WindowStats(*self._window(item, identifiers))
 
     def clear(self, item: RateLimitItem, *identifiers: object) -> None:
-        self._ask_storage("clear", item, identifiers, 0)
+        self._call_storage_methods("clear", item, identifiers, 0)
 
-    def _ask_storage(
+    def _call_storage_methods(
         self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
     ) -> Any:
         return run(self._procedures.start(what, self.storage, item, identifiers, cost))

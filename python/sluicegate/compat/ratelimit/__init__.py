@@ -1,4 +1,4 @@
-"""Stands in for the `ratelimit` package."""
+"""A drop-in replacement for the `ratelimit` package."""
 
 from .decorators import RateLimitDecorator, sleep_and_retry
 from .exception import RateLimitException

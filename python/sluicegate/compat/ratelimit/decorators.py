@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from sluicegate._native import Store
-from sluicegate.compat._native import Ledger, Meter
+from sluicegate.compat._native import Allowance, ClockedStore
 
 from .exception import RateLimitException
 
@@ -36,7 +36,7 @@ class RateLimitDecorator:
             raise ValueError("calls must be a number, not nan")
         self.raise_on_limit = raise_on_limit
         self._clock = clock
-        self._ledger = Ledger(
+        self._clocked_store = ClockedStore(
             Store(), (time, "monotonic") if clock is None else (clock, "__call__")
         )
         self._set(int(max(1, min(calls, sys.maxsize))), period)
@@ -44,7 +44,7 @@ class RateLimitDecorator:
     def _set(self, calls: int, period: float) -> None:
         if not period > 0:
             raise ValueError(f"period must be above 0 seconds, not {period}")
-        self._meter = Meter.window(self._ledger, min(calls, _MOST_CALLS), period)
+        self._allowance = Allowance.window(self._clocked_store, min(calls, _MOST_CALLS), period)
         self._calls, self._period = calls, period
 
     @property
@@ -70,43 +70,43 @@ class RateLimitDecorator:
     @property
     def num_calls(self) -> int:
         """The calls admitted in the window of the latest one."""
-        return min(self._calls, _MOST_CALLS) - int(self._meter.peek()[1])
+        return min(self._calls, _MOST_CALLS) - int(self._allowance.peek()[1])
 
     def __call__(self, func: Function) -> Function:
         def limited(*args: Any, **kwargs: Any) -> Any:
-            if not self._meter.take():
+            if not self._allowance.take():
                 return self._refuse()
             # Passing on no keywords saves a copy of the empty dict.
             return func(*args, **kwargs) if kwargs else func(*args)
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            return await func(*args, **kwargs) if self._meter.take() else self._refuse()
+            return await func(*args, **kwargs) if self._allowance.take() else self._refuse()
 
         return _wrap(func, limited, limited_async)
 
     def _refuse(self) -> Any:
         if self.raise_on_limit:
-            raise RateLimitException("too many calls", self._meter.peek()[0])
+            raise RateLimitException("too many calls", self._allowance.peek()[0])
 
 
 def sleep_and_retry(func: Function) -> Function:
     """Waits out each `RateLimitException`. A coroutine function waits without blocking its loop."""
 
-    def patient(*args: Any, **kwargs: Any) -> Any:
+    def retrying(*args: Any, **kwargs: Any) -> Any:
         while True:
             try:
                 return func(*args, **kwargs)
             except RateLimitException as refusal:
                 time.sleep(refusal.period_remaining)
 
-    async def patient_async(*args: Any, **kwargs: Any) -> Any:
+    async def retrying_async(*args: Any, **kwargs: Any) -> Any:
         while True:
             try:
                 return await func(*args, **kwargs)
             except RateLimitException as refusal:
                 await asyncio.sleep(refusal.period_remaining)
 
-    return _wrap(func, patient, patient_async)
+    return _wrap(func, retrying, retrying_async)
 
 
 def _wrap(func: Function, plain: Callable[..., Any], awaiting: Callable[..., Any]) -> Function:

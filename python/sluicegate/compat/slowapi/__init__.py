@@ -1,4 +1,4 @@
-"""Stands in for the `slowapi` package."""
+"""A drop-in replacement for the `slowapi` package."""
 
 from .extension import Limiter, _rate_limit_exceeded_handler
 

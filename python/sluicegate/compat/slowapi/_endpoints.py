@@ -19,7 +19,7 @@ _PLAIN = {"starlette.routing", "fastapi.routing"}
 """A route class from here matches by its pattern and methods alone, which are quicker to try."""
 
 ADDED_RESPONSE = "sluicegate_response"
-"""The parameter through which FastAPI lends us the response, where the endpoint asks for none."""
+"""If an endpoint has no response parameter, we add this one so that FastAPI passes it."""
 
 
 def endpoint_for(routes: Sequence[Any], scope: Scope) -> Any:
@@ -57,7 +57,7 @@ def _flattened(routes: Sequence[Any]) -> Iterator[Any]:
 
 
 def signature_of(view: Callable[..., Any]) -> inspect.Signature:
-    """With its annotations resolved, which an older FastAPI would try in the wrapper's module."""
+    """Resolves the annotations, since an older FastAPI would look in the wrapper's module."""
 
     def resolved(annotation: Any) -> Any:
         with contextlib.suppress(Exception):  # It may name what only a type checker sees.
@@ -90,10 +90,11 @@ def with_response(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=parameters)
 
 
-def routes_in_sight() -> Iterator[Any]:
-    """The routes of the apps and routers that the caller's code has at hand.
+def routes_near_caller() -> Iterator[Any]:
+    """Yields the routes of the apps and routers that the calling code names.
 
-    A limit above the route's decorator is never called, and the limiter is never given the app.
+    This is the only way to find the route under a limit's decorator, because that limit's wrapper
+    is never called and the limiter is never given the app.
     """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     outside = (f for f in frames if not f.f_globals.get("__name__", "").startswith("sluicegate."))

@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, Response
 from sluicegate._gate.limit import is_async
 
 from .._web.declared import Check, Declared, Stack, all_fixed, checks_of
-from .._web.engine import MAX_BACKEND_CHECKS, Engine, Subject, Unread
+from .._web.engine import MAX_BACKEND_CHECKS, Engine, HeaderSource, RuleAndKey
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
 from ..limits.storage._stores import call_storage
@@ -69,12 +69,12 @@ class _Plan(NamedTuple):
 
     version: int
     endpoint: object
-    """Kept, so that its `id` is not used again."""
+    """The plan keeps the endpoint alive, so that its `id` is not reused."""
     label: str
     is_exempt: bool
     limits: list[Declared]
     early_limits: list[Declared] | None
-    """Those that no wrapper will enforce, or `None` if a wrapper has them all."""
+    """The limits that no wrapper will enforce, or `None` if wrappers enforce them all."""
     early_checks: list[Check] | None
 
 
@@ -122,7 +122,7 @@ class Limiter(Engine):
         self._key_func, self._key_style, self._auto_check = key_func, key_style, auto_check
         self._key_prefix = key_prefix or setting(C.KEY_PREFIX, "")
         self._swallow_errors = setting(C.SWALLOW_ERRORS, bool(swallow_errors))
-        self._slot = f"sluicegate.limiter.{id(self)}"
+        self._state_key = f"sluicegate.limiter.{id(self)}"
         self._plans: dict[int, _Plan] = {}
 
         def declared(given: Any, name: str, scope: str | None = None) -> list[Declared]:
@@ -199,14 +199,14 @@ class Limiter(Engine):
         def decorate(view: Endpoint) -> Endpoint:
             limited = self._decorations.add(view, limit, self._wrap, late=False)
             if limited is not view:
-                self._guard_routes_of(view)
+                self._wrap_routes_of(view)
             return cast(Endpoint, limited)
 
         return decorate
 
-    def _guard_routes_of(self, view: Callable[..., Any]) -> None:
+    def _wrap_routes_of(self, view: Callable[..., Any]) -> None:
         """Makes a limit above the route's decorator take effect."""
-        routes, decorations = list(_endpoints.routes_in_sight()), self._decorations
+        routes, decorations = list(_endpoints.routes_near_caller()), self._decorations
         bare = inspect.unwrap(view)
         for nth, route in enumerate(routes):
             if inspect.unwrap(route.endpoint) is bare:
@@ -223,10 +223,10 @@ class Limiter(Engine):
             raise TypeError(f'No "request" or "websocket" argument on function "{view}"')
         position, label = names.index(name), _label(view)
         response_name = _endpoints.response_parameter(signature)
-        borrows = response_name is None and self._headers_enabled
+        adds_parameter = response_name is None and self._headers_enabled
         response_key = response_name or _endpoints.ADDED_RESPONSE
 
-        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject | None:
+        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeaderSource | None:
             request: Any = kwargs.get(name) if len(args) <= position else args[position]
             if type(request) is not Request and not isinstance(request, HTTPConnection):
                 raise TypeError(
@@ -240,43 +240,47 @@ class Limiter(Engine):
                 return None
             return self._enforce(request, label, stack.checks, stack.limits)
 
-        def tell(about: Subject, result: object, lent: object) -> None:
-            response = result if isinstance(result, Response) else lent
+        def write_headers(source: HeaderSource, result: object, injected: object) -> None:
+            response = result if isinstance(result, Response) else injected
             if isinstance(response, Response):
-                self._add_headers(response.raw_headers, about)
+                self._add_headers(response.raw_headers, source)
             elif response_name is not None:
                 raise TypeError(
                     "parameter `response` must be an instance of starlette.responses.Response"
                 )
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
-            about = admit(args, kwargs) if self.enabled else None
+            injected = (
+                kwargs.pop(response_key, None) if adds_parameter else kwargs.get(response_key)
+            )
+            source = admit(args, kwargs) if self.enabled else None
             result = view(*args, **kwargs)
-            if about is not None and self._headers_enabled:
-                tell(about, result, lent)
+            if source is not None and self._headers_enabled:
+                write_headers(source, result, injected)
             return result
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
+            injected = (
+                kwargs.pop(response_key, None) if adds_parameter else kwargs.get(response_key)
+            )
             storage = self._storage
             if not self.enabled:
                 return await view(*args, **kwargs)
             if storage._may_block:
-                about = await call_storage(storage, admit, args, kwargs)
+                source = await call_storage(storage, admit, args, kwargs)
             else:
-                about = admit(args, kwargs)
+                source = admit(args, kwargs)
             result = await view(*args, **kwargs)
-            if about is not None and self._headers_enabled:
+            if source is not None and self._headers_enabled:
                 if storage._may_block:
-                    await call_storage(storage, tell, about, result, lent)
+                    await call_storage(storage, write_headers, source, result, injected)
                 else:
-                    tell(about, result, lent)
+                    write_headers(source, result, injected)
             return result
 
         wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
         vars(wrapper)["__signature__"] = (
-            _endpoints.with_response(signature) if borrows else signature
+            _endpoints.with_response(signature) if adds_parameter else signature
         )
         return wrapper
 
@@ -290,7 +294,7 @@ class Limiter(Engine):
         return self._checks_with(limits, None) if is_fixed else None
 
     def _checks_with(self, limits: Sequence[Declared] | None, request: Any) -> list[Check]:
-        """With `None`, only the application's: the endpoint's wrapper will see to the rest."""
+        """With `None`, returns only the application's checks, since a wrapper runs the rest."""
         checks = checks_of(self._application_limits, request)
         if limits is not None:
             own = checks_of(sorted(limits, key=lambda limit: limit.fixed is None), request)
@@ -301,8 +305,8 @@ class Limiter(Engine):
 
     def _check_request_limit(
         self, request: HTTPConnection, endpoint_func: Any, in_middleware: bool = True
-    ) -> Subject | None:
-        """Raises if the request is refused. In the middleware, wrappers are left their limits."""
+    ) -> HeaderSource | None:
+        """Raises if the request is refused. The middleware skips limits that wrappers enforce."""
         if not self.enabled:
             return None
         plan = self._plans.get(id(endpoint_func))
@@ -341,15 +345,15 @@ class Limiter(Engine):
         label: str,
         checks: Sequence[Check] | None,
         limits: Sequence[Declared] | None,
-    ) -> Subject | None:
+    ) -> HeaderSource | None:
         """Returns what the headers are about. `checks` are those for `limits`, if fixed."""
         scope = request.scope
         state = scope.get("state") or scope.setdefault("state", {})
-        earlier = scope.get(self._slot, ())
+        earlier = scope.get(self._state_key, ())
         if not earlier:
             state["view_rate_limit"] = None
         try:
-            if self._request_filters and self._is_let_off():
+            if self._request_filters and self._is_filtered_out():
                 return None
             if checks is None:
                 checks = self._checks_with(limits, request)
@@ -359,38 +363,40 @@ class Limiter(Engine):
             if self._swallow("check the rate limits"):
                 return None
             raise
-        # Always a new list, by which the middleware tells that a wrapper has taken over.
-        every = scope[self._slot] = [*earlier, *counted] if earlier else counted
+        # The list is always a new one, so the middleware can see that a wrapper ran after it.
+        every = scope[self._state_key] = [*earlier, *counted] if earlier else counted
         if not counted:
             return _current_limit(scope) if earlier else None
-        foremost = counted[-1]
-        if not foremost.breached and len(every) > 1:
-            foremost = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
-        state["view_rate_limit"] = foremost.limit, foremost.request_args
-        if foremost.breached:
-            refusal = RateLimitExceeded(foremost.check)
+        reported = counted[-1]
+        if not reported.breached and len(every) > 1:
+            reported = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
+        state["view_rate_limit"] = reported.limit, reported.request_args
+        if reported.breached:
+            refusal = RateLimitExceeded(reported.check)
             refusal._limiter = self
             raise refusal
-        return foremost
+        return reported
 
     def _inject_headers(self, response: Response, current_limit: CurrentLimit) -> Response:
         """For handlers of the user's own. `current_limit` is `request.state.view_rate_limit`."""
-        self._add_headers(response.raw_headers, Unread(*current_limit) if current_limit else None)
+        self._add_headers(
+            response.raw_headers, RuleAndKey(*current_limit) if current_limit else None
+        )
         return response
 
     def _inject_asgi_headers(
         self, headers: MutableHeaders, current_limit: CurrentLimit
     ) -> MutableHeaders:
-        self._add_headers(headers.raw, Unread(*current_limit) if current_limit else None)
+        self._add_headers(headers.raw, RuleAndKey(*current_limit) if current_limit else None)
         return headers
 
     def _address(self, request: HTTPConnection) -> str:
         return get_remote_address(request)
 
 
-def _current_limit(scope: Mapping[str, Any]) -> Unread | None:
+def _current_limit(scope: Mapping[str, Any]) -> RuleAndKey | None:
     current = scope.get("state", {}).get("view_rate_limit")
-    return Unread(*current) if current else None
+    return RuleAndKey(*current) if current else None
 
 
 def _label(endpoint: Any) -> str:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluicegate._gate.limit import is_async
 
-from .._web.engine import Subject
+from .._web.engine import HeaderSource
 from ..limits.storage._stores import call_storage
 from ._endpoints import endpoint_for
 from .errors import RateLimitExceeded
@@ -30,33 +30,36 @@ class SlowAPIASGIMiddleware:
         request, storage = Request(scope, receive), limiter._storage
         try:
             if storage._may_block:
-                about = await call_storage(storage, _check, limiter, request)
+                source = await call_storage(storage, _check, limiter, request)
             else:
-                about = _check(limiter, request)
+                source = _check(limiter, request)
         except Exception as error:
             return await (await _handle(limiter, request, error))(scope, receive, send)
-        if about is None or not limiter._headers_enabled:
+        if source is None or not limiter._headers_enabled:
             return await self.app(scope, receive, send)
-        counted = scope.get(limiter._slot)
+        counted = scope.get(limiter._state_key)
 
         def send_with_headers(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start" and scope.get(limiter._slot) is counted:
+            if (
+                message["type"] == "http.response.start"
+                and scope.get(limiter._state_key) is counted
+            ):
                 # The app may send the same message again, to another client.
                 message = {**message, "headers": [*(message.get("headers") or ())]}
                 if storage._may_block:
                     return send_later(message)
-                limiter._add_headers(message["headers"], about)
+                limiter._add_headers(message["headers"], source)
             return send(message)
 
         async def send_later(message: Message) -> None:
-            await call_storage(storage, limiter._add_headers, message["headers"], about)
+            await call_storage(storage, limiter._add_headers, message["headers"], source)
             await send(message)
 
         return await self.app(scope, receive, send_with_headers)
 
 
 class SlowAPIMiddleware(BaseHTTPMiddleware):
-    """The same. It pays for being a `BaseHTTPMiddleware` only where `dispatch` is replaced."""
+    """It works as `SlowAPIASGIMiddleware`, which is faster, unless `dispatch` is replaced."""
 
     def __init__(self, app: ASGIApp, dispatch: Any = None) -> None:
         super().__init__(app, dispatch)
@@ -69,17 +72,17 @@ class SlowAPIMiddleware(BaseHTTPMiddleware):
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         limiter: Limiter = request.app.state.limiter
         try:
-            about = await call_storage(limiter._storage, _check, limiter, request)
+            source = await call_storage(limiter._storage, _check, limiter, request)
         except Exception as error:
             return await _handle(limiter, request, error)
-        counted = request.scope.get(limiter._slot)
+        counted = request.scope.get(limiter._state_key)
         response = await call_next(request)
-        if request.scope.get(limiter._slot) is counted:
-            await call_storage(limiter._storage, limiter._add_headers, response.raw_headers, about)
+        if request.scope.get(limiter._state_key) is counted:
+            await call_storage(limiter._storage, limiter._add_headers, response.raw_headers, source)
         return response
 
 
-def _check(limiter: Limiter, request: Request) -> Subject | None:
+def _check(limiter: Limiter, request: Request) -> HeaderSource | None:
     if not (limiter.enabled and limiter._auto_check):
         return None
     scope = request.scope
@@ -90,7 +93,7 @@ def _check(limiter: Limiter, request: Request) -> Subject | None:
 
 
 async def _handle(limiter: Limiter, request: Request, error: Exception) -> Response:
-    """The app's handlers lie inside its middleware, and would not see the error."""
+    """Calls the app's handler, which would not see an error that its middleware raised."""
     default = _rate_limit_exceeded_handler if isinstance(error, RateLimitExceeded) else None
     handler = request.app.exception_handlers.get(type(error), default)
     if handler is None:

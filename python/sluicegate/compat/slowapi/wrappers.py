@@ -47,13 +47,13 @@ def _parameters(option: str, function: Callable[..., Any]) -> Mapping[str, inspe
     check_plain(option, function)
     try:
         return inspect.signature(function).parameters
-    except ValueError:  # A built-in that does not say.
+    except ValueError:  # Some built-ins have no signature.
         return {}
 
 
 def _of_request(option: str, function: Callable[..., Any]) -> Callable[[Any], Any]:
     parameters = _parameters(option, function)
-    # A key function's optional parameters are its own business.
+    # A key function whose parameters all have defaults is called without the request.
     needed = option != "key_func" or any(
         it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in parameters.values()
     )

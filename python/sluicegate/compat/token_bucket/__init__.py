@@ -1,4 +1,4 @@
-"""Stands in for the `token-bucket` package."""
+"""A drop-in replacement for the `token-bucket` package."""
 
 from .limiter import Limiter
 from .storage import MemoryStorage

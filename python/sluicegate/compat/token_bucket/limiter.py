@@ -1,6 +1,6 @@
 """A token bucket for each key."""
 
-from sluicegate.compat._native import Consumer, Meter
+from sluicegate.compat._native import Allowance, Consumer
 
 from .storage import MemoryStorage
 from .storage_base import StorageBase
@@ -22,8 +22,8 @@ class Limiter(Consumer):
             raise TypeError(f"storage must be a StorageBase, not {type(storage).__name__}")
         self._rate, self._capacity, self._storage = rate, capacity, storage
         if type(storage) is MemoryStorage:
-            self._bind(Meter.bucket(storage._ledger, capacity, rate))
+            self._bind(Allowance.bucket(storage._clocked_store, capacity, rate))
 
-    def _ask_storage(self, key: str | bytes, tokens: float) -> bool:
+    def _call_storage_methods(self, key: str | bytes, tokens: float) -> bool:
         self._storage.replenish(key, self._rate, self._capacity)
         return self._storage.consume(key, int(tokens) if tokens.is_integer() else tokens)

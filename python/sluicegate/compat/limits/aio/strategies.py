@@ -1,4 +1,4 @@
-"""Async strategies. On our own stores each is a face on its sync twin."""
+"""Async strategies. On our own stores, each calls the sync strategy of the same name."""
 
 from __future__ import annotations
 
@@ -36,54 +36,55 @@ class RateLimiter(ABC):
         await self.storage.clear(item.key_for(*identifiers))
 
 
-class _Twinned(RateLimiter):
-    _twin_class: ClassVar[type[sync._Native]]
+class _BuiltInStrategy(RateLimiter):
+    _sync_class: ClassVar[type[sync._Native]]
     _twin: sync._Native | None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "storage":
-            self._twin_class._procedures.check_support(value)
-            self._twin = self._twin_class(value._twin) if isinstance(value, BuiltIn) else None
+            self._sync_class._procedures.check_support(value)
+            self._twin = self._sync_class(value._twin) if isinstance(value, BuiltIn) else None
         super().__setattr__(name, value)
 
     async def hit(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
         if twin := self.storage._is_as_built and self._twin:
             return await call_storage(twin.storage, twin.hit, item, *identifiers, cost=cost)
-        return bool(await self._ask_storage("hit", item, identifiers, cost))
+        return bool(await self._call_storage_methods("hit", item, identifiers, cost))
 
     async def test(self, item: RateLimitItem, *identifiers: object, cost: int = 1) -> bool:
         if twin := self.storage._is_as_built and self._twin:
             return await call_storage(twin.storage, twin.test, item, *identifiers, cost=cost)
-        return bool(await self._ask_storage("test", item, identifiers, cost))
+        return bool(await self._call_storage_methods("test", item, identifiers, cost))
 
     async def get_window_stats(self, item: RateLimitItem, *identifiers: object) -> WindowStats:
         if twin := self.storage._is_as_built and self._twin:
             return await call_storage(twin.storage, twin.get_window_stats, item, *identifiers)
-        return WindowStats(*await self._ask_storage("window", item, identifiers, 0))
+        return WindowStats(*await self._call_storage_methods("window", item, identifiers, 0))
 
     async def clear(self, item: RateLimitItem, *identifiers: object) -> None:
-        await self._ask_storage("clear", item, identifiers, 0)
+        await self._call_storage_methods("clear", item, identifiers, 0)
 
-    def _ask_storage(
+    def _call_storage_methods(
         self, what: str, item: RateLimitItem, identifiers: tuple[object, ...], cost: int
     ) -> Awaitable[Any]:
         check_cost(cost)
-        procedures = self._twin_class._procedures
+        procedures = self._sync_class._procedures
         return run_async(procedures.start(what, self.storage, item, identifiers, cost))
 
 
-class FixedWindowRateLimiter(_Twinned):
-    _twin_class = sync.FixedWindowRateLimiter
+class FixedWindowRateLimiter(_BuiltInStrategy):
+    _sync_class = sync.FixedWindowRateLimiter
 
 
-class MovingWindowRateLimiter(_Twinned):
-    _twin_class = sync.MovingWindowRateLimiter
+class MovingWindowRateLimiter(_BuiltInStrategy):
+    _sync_class = sync.MovingWindowRateLimiter
 
 
-class SlidingWindowCounterRateLimiter(_Twinned):
-    _twin_class = sync.SlidingWindowCounterRateLimiter
+class SlidingWindowCounterRateLimiter(_BuiltInStrategy):
+    _sync_class = sync.SlidingWindowCounterRateLimiter
 
 
 STRATEGIES: dict[str, type[RateLimiter]] = {
-    strategy._twin_class._procedures.name: strategy for strategy in _Twinned.__subclasses__()
+    strategy._sync_class._procedures.name: strategy
+    for strategy in _BuiltInStrategy.__subclasses__()
 }

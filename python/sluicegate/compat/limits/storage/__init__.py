@@ -33,7 +33,7 @@ __all__ = [
     "storage_from_string",
 ]
 
-_servers.fallback_for_submodules(_servers)
+_servers.alias_submodules(_servers)
 
 
 def storage_from_string(storage_string: str, **options: Any) -> Any:

@@ -22,7 +22,7 @@ _IN_OUR_URLS |= {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 
 
 def redis_store(uri: str, given: dict[str, Any]) -> object:
-    """A URL where one can say it all, and else a redis-py client that has the options."""
+    """Returns a URL if ours can express every option, and otherwise a redis-py client."""
     credentials, at, rest = uri.rpartition("@")
     rest, _, query = rest.partition("?")
     base, in_query = credentials + at + rest, dict(parse_qsl(query))
@@ -61,7 +61,7 @@ def redis_store(uri: str, given: dict[str, Any]) -> object:
     if pool := options.pop("connection_pool", None):
         return RedisClient(redis.Redis(connection_pool=pool, **options), **ours)
     scheme = "unix" if variant == "unix" else product.replace("valkey", "redis")
-    # Those from the query go back in it, where redis-py gives them their types.
+    # Options that came from the query go back into it, so that redis-py converts their types.
     query = urlencode(
         {name: options.pop(name) for name in in_query.keys() & options.keys() - given.keys()}
     )

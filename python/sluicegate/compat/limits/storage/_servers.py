@@ -36,7 +36,7 @@ class MongoDBStorage(BuiltIn):
 MongoDBStorageBase = MongoDBStorage
 
 
-def fallback_for_submodules(module: ModuleType) -> None:
+def alias_submodules(module: ModuleType) -> None:
     """The original has a submodule for each server, and users import from them."""
     for name in ("redis", "redis_cluster", "redis_sentinel", "memcached", "mongodb"):
         sys.modules[f"{module.__package__}.{name}"] = module

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from sluicegate._gate.storage import Space
 from sluicegate._gate.storage import Storage as GateStorage
 from sluicegate._native import Store
-from sluicegate.compat._native import Ledger
+from sluicegate.compat._native import ClockedStore
 
 from ..errors import ConfigurationError
 from ._databases import database_store
@@ -22,12 +22,12 @@ Result = TypeVar("Result")
 _CLOCK = (time, "time")
 
 
-class Opened(NamedTuple):
-    ledger: Ledger
+class OpenedStore(NamedTuple):
+    clocked_store: ClockedStore
     may_block: bool = False
 
 
-def open_uri(uri: str, options: dict[str, Any]) -> Opened:
+def open_uri(uri: str, options: dict[str, Any]) -> OpenedStore:
     scheme = uri.partition(":")[0].lower()
     options = dict(options)
     on_error = options.pop("on_error", "raise")
@@ -46,20 +46,22 @@ def open_uri(uri: str, options: dict[str, Any]) -> Opened:
     except (ValueError, TypeError, ImportError) as error:
         raise ConfigurationError(str(error)) from None
     if scheme == "memory":
-        return Opened(Ledger(store, _CLOCK, roster=True))
-    return Opened(Ledger(store, _CLOCK, name=("compat", "limits"), shared=True), store.is_remote)
+        return OpenedStore(ClockedStore(store, _CLOCK, key_index=True))
+    return OpenedStore(
+        ClockedStore(store, _CLOCK, name=("compat", "limits"), shared=True), store.is_remote
+    )
 
 
 def space_for_app(app_name: str, options: Mapping[str, Any]) -> Space:
-    """What a gate with no store would use: memory that the app's workers share."""
+    """Returns memory that the app's workers share, as a gate with no store would use."""
     _check_local_options("the default", options)
-    # In a file of its own, since it follows faked time and gates do not.
+    # It gets a file of its own, because it follows faked time and gates do not.
     return Space(GateStorage(None, None, None, "local"), app_name, suffix="-drop-in")
 
 
-def open_in(space: Space) -> Opened:
+def open_in(space: Space) -> OpenedStore:
     store, name = space.locate(("compat", "limits"))
-    return Opened(Ledger(store, _CLOCK, name=name, shared=True), store.is_remote)
+    return OpenedStore(ClockedStore(store, _CLOCK, name=name, shared=True), store.is_remote)
 
 
 def _check_local_options(storage: str, options: Mapping[str, Any], *known: str) -> None:

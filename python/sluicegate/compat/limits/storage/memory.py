@@ -9,8 +9,8 @@ from sluicegate._gate.storage import Space
 from sluicegate._native import StoreError
 from sluicegate.compat._native import Counters
 
-from ..limits import quota
-from ._stores import Opened, open_in, open_uri
+from ..limits import item_rules
+from ._stores import OpenedStore, open_in, open_uri
 from .base import (
     OPERATIONS,
     MovingWindowSupport,
@@ -19,9 +19,9 @@ from .base import (
     TimestampedSlidingWindow,
 )
 
-# A fixed window's count needs no limit to be kept, and no span to be read.
+# Keeping a fixed window's count needs no limit, and reading it needs no span.
 _ANY_AMOUNT = 10**15
-_ANY_QUOTA = quota(_ANY_AMOUNT, 1)
+_ANY_RULES = item_rules(_ANY_AMOUNT, 1)
 
 
 class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, TimestampedSlidingWindow):
@@ -32,22 +32,22 @@ class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, Timesta
 
     def __init__(self, uri: str | None = None, wrap_exceptions: bool = False, **options: Any):
         super().__init__(uri, wrap_exceptions)
-        # A scheme that a subclass of the user's has added means its base's store.
+        # If a user's subclass has a scheme of its own, it opens the store of its base class.
         scheme, _, rest = (uri or "").strip().partition("://")
         scheme = scheme.lower() if scheme.lower() in self._schemes else self._schemes[0]
         self._opening = f"{scheme}://{rest}", options
         self._use(open_uri(*self._opening))
 
-    def _use(self, opened: Opened, snapshot: Any = None) -> None:
-        self._counters = Counters(opened.ledger, snapshot)
+    def _use(self, opened: OpenedStore, snapshot: Any = None) -> None:
+        self._counters = Counters(opened.clocked_store, snapshot)
         self._may_block = opened.may_block
         can_fail = self.wrap_exceptions and "memory" not in self._schemes
         if can_fail or overrides_operations(self, BuiltIn):
-            self._counters.step_aside()
+            self._counters.disable_direct_calls()
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in OPERATIONS:
-            self._counters.step_aside()
+            self._counters.disable_direct_calls()
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,20 +62,20 @@ class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, Timesta
         return StoreError
 
     def incr(self, key: str, expiry: int, amount: int = 1) -> int:
-        return self._counters.add(quota(_ANY_AMOUNT, expiry), key, amount, False)
+        return self._counters.add(item_rules(_ANY_AMOUNT, expiry), key, amount, False)
 
     def decr(self, key: str, amount: int = 1) -> int:
-        return self._counters.add(_ANY_QUOTA, key, amount, True)
+        return self._counters.add(_ANY_RULES, key, amount, True)
 
     def get(self, key: str) -> int:
-        return int(self._counters.read("fixed-window", _ANY_QUOTA, key)[1])
+        return int(self._counters.read("fixed-window", _ANY_RULES, key)[1])
 
     def get_expiry(self, key: str) -> float:
-        return float(self._counters.read("fixed-window", _ANY_QUOTA, key)[0])
+        return float(self._counters.read("fixed-window", _ANY_RULES, key)[0])
 
     def check(self) -> bool:
         try:
-            self._counters.read("fixed-window", _ANY_QUOTA, "")
+            self._counters.read("fixed-window", _ANY_RULES, "")
         except StoreError:
             return False
         return True
@@ -87,18 +87,18 @@ class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, Timesta
         self._counters.clear(key)
 
     def acquire_entry(self, key: str, limit: int, expiry: int, amount: int = 1) -> bool:
-        return self._counters.hit("moving-window", quota(limit, expiry), key, amount)
+        return self._counters.hit("moving-window", item_rules(limit, expiry), key, amount)
 
     def get_moving_window(self, key: str, limit: int, expiry: int) -> tuple[float, int]:
-        return self._counters.read("moving-window", quota(_ANY_AMOUNT, expiry), key)
+        return self._counters.read("moving-window", item_rules(_ANY_AMOUNT, expiry), key)
 
     def acquire_sliding_window_entry(
         self, key: str, limit: int, expiry: int, amount: int = 1
     ) -> bool:
-        return self._counters.hit("sliding-window-counter", quota(limit, expiry), key, amount)
+        return self._counters.hit("sliding-window-counter", item_rules(limit, expiry), key, amount)
 
     def get_sliding_window(self, key: str, expiry: int) -> tuple[int, float, int, float]:
-        return self._counters.read("sliding-window-counter", quota(_ANY_AMOUNT, expiry), key)
+        return self._counters.read("sliding-window-counter", item_rules(_ANY_AMOUNT, expiry), key)
 
     def clear_sliding_window(self, key: str, expiry: int) -> None:
         self._counters.clear(key)

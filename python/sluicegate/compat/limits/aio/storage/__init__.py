@@ -1,6 +1,6 @@
 """Async storages. Their URIs start with `async+`."""
 
-from ...storage._servers import fallback_for_submodules
+from ...storage._servers import alias_submodules
 from . import memory
 from .base import MovingWindowSupport, SlidingWindowCounterSupport, Storage
 from .memory import (
@@ -26,4 +26,4 @@ __all__ = [
     "Storage",
 ]
 
-fallback_for_submodules(memory)
+alias_submodules(memory)

@@ -7,7 +7,7 @@ from ...storage.base import AnyStorage
 
 class Storage(AnyStorage):
     _is_as_built = False
-    """True of ours until a method is overridden or patched, so that strategies can skip them."""
+    """Strategies may skip our storages' methods until one of them is overridden or patched."""
 
     @abstractmethod
     async def incr(self, key: str, expiry: int, amount: int = 1) -> int: ...

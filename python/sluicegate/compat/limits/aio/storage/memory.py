@@ -1,4 +1,4 @@
-"""Our stores as async storages. Each is a face on its sync twin."""
+"""Our stores as async storages. Each calls the sync storage of the same name."""
 
 from __future__ import annotations
 
@@ -22,18 +22,20 @@ def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
 
 
 class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, TimestampedSlidingWindow):
-    _twin_class: ClassVar[type[SyncBuiltIn]]
+    """`_twin` is the sync storage. Pickles hold it and `_is_as_built` under those names."""
 
-    def __init_subclass__(cls, twin: type[SyncBuiltIn] | None = None, **kwargs: Any) -> None:
-        if twin is not None:
-            cls._twin_class = twin
-            cls.STORAGE_SCHEME = [f"async+{scheme}" for scheme in twin._schemes]
+    _sync_class: ClassVar[type[SyncBuiltIn]]
+
+    def __init_subclass__(cls, sync_class: type[SyncBuiltIn] | None = None, **kwargs: Any) -> None:
+        if sync_class is not None:
+            cls._sync_class = sync_class
+            cls.STORAGE_SCHEME = [f"async+{scheme}" for scheme in sync_class._schemes]
         super().__init_subclass__(**kwargs)
 
     def __init__(self, uri: str | None = None, wrap_exceptions: bool = False, **options: Any):
         super().__init__(uri, wrap_exceptions)
         uri = (uri or "").strip().removeprefix("async+")
-        self._twin = self._twin_class(uri, wrap_exceptions, **options)
+        self._twin = self._sync_class(uri, wrap_exceptions, **options)
         self._is_as_built = not overrides_operations(self, BuiltIn)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -59,22 +61,22 @@ class BuiltIn(Storage, MovingWindowSupport, SlidingWindowCounterSupport, Timesta
     clear_sliding_window = _awaitable("clear_sliding_window")
 
 
-class MemoryStorage(BuiltIn, twin=sync.MemoryStorage): ...
+class MemoryStorage(BuiltIn, sync_class=sync.MemoryStorage): ...
 
 
-class SharedStorage(BuiltIn, twin=sync.SharedStorage): ...
+class SharedStorage(BuiltIn, sync_class=sync.SharedStorage): ...
 
 
-class RedisStorage(BuiltIn, twin=sync.RedisStorage): ...
+class RedisStorage(BuiltIn, sync_class=sync.RedisStorage): ...
 
 
-class RedisClusterStorage(BuiltIn, twin=sync.RedisClusterStorage): ...
+class RedisClusterStorage(BuiltIn, sync_class=sync.RedisClusterStorage): ...
 
 
-class RedisSentinelStorage(BuiltIn, twin=sync.RedisSentinelStorage): ...
+class RedisSentinelStorage(BuiltIn, sync_class=sync.RedisSentinelStorage): ...
 
 
-class MemcachedStorage(BuiltIn, twin=sync.MemcachedStorage): ...
+class MemcachedStorage(BuiltIn, sync_class=sync.MemcachedStorage): ...
 
 
-class MongoDBStorage(BuiltIn, twin=sync.MongoDBStorage): ...
+class MongoDBStorage(BuiltIn, sync_class=sync.MongoDBStorage): ...

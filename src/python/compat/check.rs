@@ -4,13 +4,13 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCFunction, PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-use super::counters::{Quota, Visit, Window};
+use super::counters::{ItemRules, KeyHandle, WindowStats};
 use super::strategy::Strategy;
 use crate::python::args::whole;
 
-/// What one rule said of one request.
+/// The result of one check for one request.
 #[pyclass(frozen, module = "sluicegate.compat._native")]
-pub struct Tally {
+pub struct CheckResult {
     #[pyo3(get)]
     check: Py<PyAny>,
     #[pyo3(get)]
@@ -22,11 +22,11 @@ pub struct Tally {
     #[pyo3(get)]
     pub breached: bool,
     /// The amount, and the window as the hit left it. `None` if the strategy has to be asked.
-    pub figures: Option<(u64, Window)>,
+    pub figures: Option<(u64, WindowStats)>,
 }
 
 #[pymethods]
-impl Tally {
+impl CheckResult {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.check)?;
         visit.call(&self.limit)?;
@@ -36,20 +36,22 @@ impl Tally {
 
 /// Hits the check's rule, or only tests it.
 #[pyfunction]
-pub fn tally<'py>(
+pub fn run_check<'py>(
     strategy: &Bound<'py, PyAny>,
     check: Bound<'py, PyAny>,
     request_args: Bound<'py, PyList>,
     cost: &Bound<'py, PyAny>,
     spend: bool,
-) -> PyResult<Tally> {
+) -> PyResult<CheckResult> {
     let (py, cost) = (strategy.py(), whole("cost", cost)?);
     let limit = check.getattr(intern!(py, "limit"))?;
     let decide = strategy.getattr(if spend { intern!(py, "hit") } else { intern!(py, "test") })?;
     let direct = match strategy.cast::<Strategy>() {
         // A subclass or a mock may have put something else in the method's place.
         Ok(strategy) if spend && decide.is_exact_instance_of::<PyCFunction>() => {
-            let hit = |visit: Visit, method, quota: &Quota| visit.hit_and_read(method, quota, cost);
+            let hit = |handle: KeyHandle, window_kind, rules: &ItemRules| {
+                handle.hit_and_read(window_kind, rules, cost)
+            };
             strategy.get().directly(&limit, &request_args.to_tuple(), hit)?
         }
         _ => None,
@@ -63,5 +65,5 @@ pub fn tally<'py>(
         }
     };
     let (check, limit, request_args) = (check.unbind(), limit.unbind(), request_args.unbind());
-    Ok(Tally { check, limit, request_args, cost, breached: !fits, figures })
+    Ok(CheckResult { check, limit, request_args, cost, breached: !fits, figures })
 }

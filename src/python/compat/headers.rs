@@ -3,23 +3,23 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString};
 
-use super::tally::Tally;
+use super::check::CheckResult;
 
 #[pyclass(frozen, module = "sluicegate.compat._native")]
-pub struct Fields {
-    /// For the limit, what remains, the reset and the retry.
+pub struct HeaderWriter {
+    /// The names of the limit, remaining, reset and retry fields, in that order.
     names: [Py<PyAny>; 4],
     retry_name: String,
-    /// slowapi's: bytes, with a fraction in the reset. Otherwise Flask-Limiter's.
+    /// slowapi's fields are bytes, with a fraction in the reset. Flask-Limiter's are strings.
     asgi: bool,
-    /// Gives the seconds from now that a `Retry-After` stands for.
+    /// Converts a `Retry-After` value to seconds from now.
     read_retry: Py<PyAny>,
-    /// Set if `Retry-After` is to be a date.
+    /// Formats a date, if `Retry-After` is to be one.
     write_date: Option<Py<PyAny>>,
 }
 
 #[pymethods]
-impl Fields {
+impl HeaderWriter {
     #[new]
     fn new(
         py: Python<'_>,
@@ -31,27 +31,29 @@ impl Fields {
         let names = names.map(|name| if asgi { name.to_ascii_lowercase() } else { name });
         let retry_name = names[3].clone();
         let names = names.map(|name| text(py, asgi, &name).unbind());
-        Fields { names, retry_name, asgi, read_retry, write_date }
+        HeaderWriter { names, retry_name, asgi, read_retry, write_date }
     }
 
-    /// `add`, with the figures that a hit left. False if there are none, or they are out of date.
+    /// Adds the figures that a hit left. Returns false if there are none, or they are out of date.
     fn add_for(
         &self,
         headers: &Bound<'_, PyList>,
-        about: &Bound<'_, PyAny>,
+        source: &Bound<'_, PyAny>,
         now: f64,
     ) -> PyResult<bool> {
-        let Ok(tally) = about.cast_exact::<Tally>().map(Bound::get) else { return Ok(false) };
+        let Ok(result) = source.cast_exact::<CheckResult>().map(Bound::get) else {
+            return Ok(false);
+        };
         let Some((amount, (reset, remaining))) =
-            tally.figures.filter(|(_, (reset, _))| *reset >= now)
+            result.figures.filter(|(_, (reset, _))| *reset >= now)
         else {
             return Ok(false);
         };
-        self.add(headers, amount as f64, (reset, remaining as f64), now, tally.breached)
+        self.add(headers, amount as f64, (reset, remaining as f64), now, result.breached)
             .map(|()| true)
     }
 
-    /// The app's own retry wins if it is later.
+    /// Adds the four fields. If the app has set a later `Retry-After`, that time is kept.
     fn add(
         &self,
         headers: &Bound<'_, PyList>,
@@ -90,7 +92,7 @@ impl Fields {
     }
 }
 
-impl Fields {
+impl HeaderWriter {
     /// Removes any retry that the app has set, and returns it.
     fn take_retry(&self, headers: &Bound<'_, PyList>) -> PyResult<Option<String>> {
         let mut retry = None;

@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use super::counters::measure;
-use super::ledger::{Ledger, Measure, outcome};
+use super::clocked_store::{ClockedStore, RuleSpec, outcome};
+use super::counters::rule_spec;
 use crate::clock::Micros;
 use crate::key::{Digest, Key};
 use crate::python::clock::to_seconds;
@@ -19,62 +19,67 @@ use crate::store::{Action, Order};
 type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pyclass(frozen, module = "sluicegate.compat._native")]
-pub struct Meter {
-    ledger: Py<Ledger>,
-    measure: Arc<Measure>,
+pub struct Allowance {
+    clocked: Py<ClockedStore>,
+    spec: Arc<RuleSpec>,
     no_key: Digest,
 }
 
-impl Meter {
-    pub fn new(ledger: &Bound<'_, Ledger>, measure: Arc<Measure>) -> Meter {
-        let no_key = ledger.get().root.of(&Key::ABSENT);
-        Meter { ledger: ledger.clone().unbind(), measure, no_key }
+impl Allowance {
+    pub fn new(clocked: &Bound<'_, ClockedStore>, spec: Arc<RuleSpec>) -> Allowance {
+        let no_key = clocked.get().root.of(&Key::ABSENT);
+        Allowance { clocked: clocked.clone().unbind(), spec, no_key }
     }
 
-    /// An amount that is negative or not a number never fits.
+    /// Returns the key's digest and the amount in parts. A negative or NaN amount never fits.
     #[inline(always)]
     fn locate(&self, amount: f64, key: Optional) -> PyResult<(Digest, u64)> {
-        let key = key.map_or(Ok(self.no_key), |key| key::digest(self.ledger.get().root, key))?;
-        Ok((key, if amount >= 0.0 { whole_parts(amount, self.measure.parts) } else { u64::MAX }))
+        let key = key.map_or(Ok(self.no_key), |key| key::digest(self.clocked.get().root, key))?;
+        Ok((key, if amount >= 0.0 { whole_parts(amount, self.spec.parts) } else { u64::MAX }))
     }
 }
 
 #[pymethods]
-impl Meter {
+impl Allowance {
     #[staticmethod]
-    fn bucket(ledger: &Bound<'_, Ledger>, capacity: f64, per_second: f64) -> PyResult<Meter> {
+    fn bucket(
+        clocked: &Bound<'_, ClockedStore>,
+        capacity: f64,
+        per_second: f64,
+    ) -> PyResult<Allowance> {
         let (mut rule, parts) =
             Rule::fine_bucket(capacity, per_second).map_err(PyValueError::new_err)?;
         // Usage that was counted in other parts means nothing to this bucket.
         rule.id = parts << 12 | rule.kind as u64;
         let lifetime = rule.limit as f64 * rule.refill.period as f64 / rule.refill.tokens as f64;
-        let measure = Measure { rule, parts, lifetime: lifetime.ceil() as Micros };
-        Ok(Meter::new(ledger, Arc::new(measure)))
+        let spec = RuleSpec { rule, parts, lifetime: lifetime.ceil() as Micros };
+        Ok(Allowance::new(clocked, Arc::new(spec)))
     }
 
-    /// If no window is open, one opens now.
+    /// Makes a fixed window. If none is open yet, a hit that is refunded at once opens it now.
     #[staticmethod]
-    fn window(ledger: &Bound<'_, Ledger>, calls: u64, seconds: f64) -> PyResult<Meter> {
-        let measure = measure(Kind::HitCounter, calls, (seconds * 1e6).round() as Micros)?;
-        let (py, meter) = (ledger.py(), Meter::new(ledger, measure));
-        let (store, _) = ledger.get().tick(py)?;
-        let apply = |action| outcome(py, store, action, &meter.measure.rule, meter.no_key, 1);
+    fn window(clocked: &Bound<'_, ClockedStore>, calls: u64, seconds: f64) -> PyResult<Allowance> {
+        let spec = rule_spec(Kind::HitCounter, calls, (seconds * 1e6).round() as Micros)?;
+        let (py, allowance) = (clocked.py(), Allowance::new(clocked, spec));
+        let (store, _) = clocked.get().read_clock(py)?;
+        let apply = |action| outcome(py, store, action, &allowance.spec.rule, allowance.no_key, 1);
         apply(Action::Each(&[Order::refund(&apply(Action::Take)?, 1)]))?;
-        Ok(meter)
+        Ok(allowance)
     }
 
     /// Spends `amount` if it fits. Without `now`, it reads the clock.
     #[pyo3(signature = (amount=1.0, now=None, key=None))]
     fn take(&self, py: Python<'_>, amount: f64, now: Optional, key: Optional) -> PyResult<bool> {
-        let (ledger, (key, parts)) = (self.ledger.get(), self.locate(amount, key)?);
+        let (clocked, (key, parts)) = (self.clocked.get(), self.locate(amount, key)?);
         match now {
-            Some(now) => ledger.set_time(now)?,
-            None => drop(ledger.tick(py)?),
+            Some(now) => clocked.set_time(now)?,
+            None => drop(clocked.read_clock(py)?),
         }
-        ledger.take(py, &ledger.told, &self.measure, key, parts, &mut ())
+        clocked.take(py, &clocked.on_user_clock, &self.spec, key, parts, &mut ())
     }
 
-    /// The seconds until `amount` fits, and the tokens left. Without `now`, as of the last call.
+    /// Returns the seconds until `amount` fits, and the tokens left. Without `now`, it uses the
+    /// time of the last call.
     #[pyo3(signature = (amount=1.0, now=None, key=None))]
     fn peek(
         &self,
@@ -83,20 +88,20 @@ impl Meter {
         now: Optional,
         key: Optional,
     ) -> PyResult<(f64, f64)> {
-        let (ledger, (key, parts)) = (self.ledger.get(), self.locate(amount, key)?);
-        now.map_or(Ok(()), |now| ledger.set_time(now))?;
-        let found = outcome(py, &ledger.told, Action::Peek, &self.measure.rule, key, parts)?;
-        Ok((to_seconds(found.retry_after), found.remaining as f64 / self.measure.parts as f64))
+        let (clocked, (key, parts)) = (self.clocked.get(), self.locate(amount, key)?);
+        now.map_or(Ok(()), |now| clocked.set_time(now))?;
+        let found = outcome(py, &clocked.on_user_clock, Action::Peek, &self.spec.rule, key, parts)?;
+        Ok((to_seconds(found.retry_after), found.remaining as f64 / self.spec.parts as f64))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.ledger)
+        visit.call(&self.clocked)
     }
 }
 
-/// The base of token-bucket's `Limiter`. With no meter it calls `self._ask_storage`.
+/// The base of token-bucket's `Limiter`. If it is not bound, it calls `_call_storage_methods`.
 #[pyclass(subclass, module = "sluicegate.compat._native")]
-pub struct Consumer(Option<Py<Meter>>);
+pub struct Consumer(Option<Py<Allowance>>);
 
 #[pymethods]
 impl Consumer {
@@ -106,8 +111,8 @@ impl Consumer {
         Consumer(None)
     }
 
-    fn _bind(&mut self, meter: Py<Meter>) {
-        self.0 = Some(meter);
+    fn _bind(&mut self, allowance: Py<Allowance>) {
+        self.0 = Some(allowance);
     }
 
     /// Takes the tokens from this key's bucket if they are all there, and says whether it did.
@@ -123,8 +128,8 @@ impl Consumer {
             )));
         }
         match &this.try_borrow()?.0 {
-            Some(meter) => meter.get().take(this.py(), num_tokens, None, Some(key)),
-            None => this.call_method1("_ask_storage", (key, num_tokens))?.is_truthy(),
+            Some(allowance) => allowance.get().take(this.py(), num_tokens, None, Some(key)),
+            None => this.call_method1("_call_storage_methods", (key, num_tokens))?.is_truthy(),
         }
     }
 }
