@@ -11,6 +11,7 @@ from sluicegate.compat.flask_limiter import ExemptionScope, Limiter
 from sluicegate.compat.flask_limiter.util import get_remote_address
 from sluicegate.compat.limits.errors import ConfigurationError
 from sluicegate.compat.limits.storage import MemoryStorage
+from sluicegate.flask import Gate
 
 FIELDS = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]
 
@@ -166,6 +167,36 @@ def test_a_view_that_is_also_served_bare_stays_free():
     app.add_url_rule("/", "limited", limiter.limit("1/hour")(view))
     app.add_url_rule("/free", "free", view)
     assert statuses(app) + statuses(app, "/free") == [200, 429, 429, 200, 200, 200]
+
+
+def test_a_limit_on_a_bound_method_stays_with_its_instance():
+    class Page:
+        def view(self):
+            return "ok"
+
+    app, limiter = make()
+    app.add_url_rule("/free", "free", Page().view)
+    limiter.limit("1/hour")(app.get("/")(Page().view))
+    assert statuses(app, "/free") + statuses(app) == [200, 200, 200, 200, 429, 429]
+
+
+def test_an_exemption_does_not_spread_to_a_function_that_other_views_use():
+    def page(text):
+        return text
+
+    app, limiter = make(default_limits=["1/hour"])
+    app.add_url_rule("/free", "free", limiter.exempt(functools.partial(page, "free")))
+    app.add_url_rule("/", "limited", functools.partial(page, "limited"))
+    assert statuses(app, "/free") + statuses(app) == [200, 200, 200, 200, 429, 429]
+
+
+def test_two_limiters_and_a_gate_keep_their_marks_apart():
+    app, limiter = make(default_limits=["1/hour"])
+    other = Limiter(lambda: "other", app=app, default_limits=["2/hour"])
+    gate = Gate(app)
+    app.get("/", endpoint="exempt")(limiter.exempt(lambda: "ok"))
+    app.get("/gate")(gate.limit("1/hour")(other.exempt(limiter.limit("9/hour")(lambda: "ok"))))
+    assert statuses(app) + statuses(app, "/gate") == [200, 200, 429, 200, 429, 429]
 
 
 def test_a_partial_exemption_leaves_the_views_own_limit():

@@ -11,37 +11,71 @@ import functools
 import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
-if TYPE_CHECKING:
-    from sluicegate._gate.limit import Limit
-    from sluicegate._gate.plan import Account
-
-_ATTRIBUTE = "_sluicegate_marks"
+AnyLimit = TypeVar("AnyLimit")
 
 
 @dataclass(eq=False)
-class Marks:
+class Marks(Generic[AnyLimit]):
     owner: object
     """`functools.wraps` copies attributes, so marks say whom they are really on."""
-    limits: list[Limit] = field(default_factory=list)
+    limits: list[AnyLimit] = field(default_factory=list)
     exempt_from: list[object] = field(default_factory=list)
-    enforces: Limit | None = None
+    enforces: AnyLimit | None = None
     """Set on a limit's own wrapper."""
-    accounts: list[Account] = field(default_factory=list)
+    accounts: list[Any] = field(default_factory=list)
     """On an app, one for each gate that is attached to it."""
 
 
-def marks_on(target: object) -> Marks:
-    marks = getattr(target, _ATTRIBUTE, None)
-    return marks if isinstance(marks, Marks) and marks.owner is target else Marks(target)
+class Marker(Generic[AnyLimit]):
+    """Keeps marks in one attribute. Markers with different attributes never see each other's."""
+
+    def __init__(self, attribute: str) -> None:
+        self._attribute = attribute
+
+    def marks_on(self, target: object) -> Marks[AnyLimit]:
+        marks = getattr(target, self._attribute, None)
+        return marks if isinstance(marks, Marks) and marks.owner is target else Marks(target)
+
+    def writable_marks_on(self, target: object) -> Marks[AnyLimit]:
+        marks = self.marks_on(target)
+        with contextlib.suppress(AttributeError):  # Bound methods; their functions take the mark.
+            setattr(target, self._attribute, marks)
+        return marks
+
+    def enforced_by(self, view: object) -> list[AnyLimit]:
+        """The limits whose wrappers a call to the view passes through."""
+        return [limit for layer in layers(view) if (limit := self.marks_on(layer).enforces)]
+
+    def declared_above(self, view: object, earlier_views: Iterable[object]) -> list[AnyLimit]:
+        """The limits that were put on the view after a route took it, from the outside in.
+
+        If an earlier route holds a limit's wrapper, the limit came first, and this route was given
+        the bare view on purpose.
+        """
+        bare = getattr(view, "__func__", view)
+        limits = self.marks_on(bare).limits[::-1]
+        for earlier in earlier_views if limits else ():
+            if any(layer is bare for layer in layers(earlier)):
+                limits = [limit for limit in limits if limit not in self.enforced_by(earlier)]
+        return limits
+
+    def exemptions(self, view: object) -> list[Any]:
+        """All that the view, or anything that it wraps, is exempt from."""
+        return [it for layer in layers(view) for it in self.marks_on(layer).exempt_from]
 
 
-def writable_marks_on(target: object) -> Marks:
-    marks = marks_on(target)
-    with contextlib.suppress(AttributeError):  # Bound methods; their functions take the mark.
-        setattr(target, _ATTRIBUTE, marks)
-    return marks
+# All gates share one marker.
+_MARKER: Marker[Any] = Marker("_sluicegate_marks")
+marks_on = _MARKER.marks_on
+writable_marks_on = _MARKER.writable_marks_on
+enforced_by = _MARKER.enforced_by
+declared_above = _MARKER.declared_above
+
+
+def is_exempt(view: object, gate: object) -> bool:
+    return gate in _MARKER.exemptions(view)
 
 
 def layers(view: object) -> list[Any]:
@@ -72,26 +106,3 @@ def _wrapped_by(layer: Any) -> Iterator[object]:
 def _is_handed_in(inner: Any, outer: Any) -> bool:
     home, scope = (function.__qualname__.rpartition(".")[0] for function in (inner, outer))
     return home != scope or inner.__code__ is outer.__code__
-
-
-def enforced_by(view: object) -> list[Limit]:
-    """The limits whose wrappers a call to the view passes through."""
-    return [limit for layer in layers(view) if (limit := marks_on(layer).enforces)]
-
-
-def declared_above(view: object, earlier_views: Iterable[object]) -> list[Limit]:
-    """The limits that were put on the view after a route took it.
-
-    If an earlier route holds a limit's wrapper, the limit came first, and this route was given
-    the bare view on purpose.
-    """
-    bare = getattr(view, "__func__", view)
-    limits = marks_on(bare).limits[::-1]
-    for earlier in earlier_views if limits else ():
-        if any(layer is bare for layer in layers(earlier)):
-            limits = [limit for limit in limits if limit not in enforced_by(earlier)]
-    return limits
-
-
-def is_exempt(view: object, gate: object) -> bool:
-    return any(gate in marks_on(layer).exempt_from for layer in layers(view))

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import count, takewhile
 from math import ceil, inf
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from sluicegate._gate.limit import is_async
-from sluicegate._gate.marks import layers
+from sluicegate._gate.marks import Marker, layers
 from sluicegate._native import check_cost
 
 from ..limits import RateLimitItem, parse_many
 
 OfRequest = Callable[[Any], Any]
 
-_STACKS = "_sluicegate_stacks"
 _MAX_MARKS = 32  # An app may decorate the same function again in each request.
 _NO_RULE: Any = None
+_limiter_numbers = count()
 _parse = lru_cache(maxsize=1024)(parse_many)
 
 
@@ -120,82 +119,66 @@ def whole_cost(cost: Any) -> Any:
 class Stack:
     """The limits that one wrapper enforces, from the inside out."""
 
-    def __init__(self, limit: Declared) -> None:
+    def __init__(self, limit: Declared, instance: object = None) -> None:
         self.limits = [limit]
+        self.instance = instance
+        """The object whose bound method was decorated, if any."""
         # A wrapper that has no endpoint to keep its plan under keeps it here.
         self.version = -1
         self.checks: list[Check] | None = None
         self.is_exempt = False
 
 
-class Decorations:
+class Decorations(Marker[Stack]):
     """What one limiter has put on functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, wrap: Callable[[Any, Stack], Any]) -> None:
+        super().__init__(f"_sluicegate_limiter_{next(_limiter_numbers)}")
+        self._wrap = wrap
         self.version = 0
-        """Changes whenever plans that were compiled earlier may be wrong."""
-        self._above: WeakKeyDictionary[object, list[Stack]] = WeakKeyDictionary()
-        self._exemptions: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+        """This changes whenever plans that were compiled earlier may be wrong."""
 
-    def add(self, view: Any, limit: Declared, wrap: Callable[[Any, Stack], Any], late: bool) -> Any:
-        """Limits that stack share the innermost wrapper. `late` means during a request."""
+    def add(self, view: Any, limit: Declared, during_request: bool = False) -> Any:
+        """Returns the limited view. Limits that stack share the innermost wrapper."""
         if isinstance(view, type) or not callable(view):
             raise TypeError(f"a limit goes on a function, not on {view!r}")
-        if stack := getattr(view, _STACKS, {}).get(self):
-            if limit not in stack.limits:
-                stack.limits.append(limit)
-                self.version += 1
-            return view
-        stack = Stack(limit)
-        if not late:
-            # Above the route's decorator the framework already holds the bare view.
-            for layer in _wrapped_chain(view):
-                with contextlib.suppress(TypeError):
-                    self._above[layer] = [*self._above.get(layer, [])[-_MAX_MARKS:], stack]
+        for layer in _certain_layers(view):
+            if stack := self.marks_on(layer).enforces:
+                if limit not in stack.limits:
+                    stack.limits.append(limit)
+                    self.version += 1
+                return view
+        stack = Stack(limit, _instance_of(view))
+        if not during_request:
+            for marks in map(self.writable_marks_on, _certain_layers(view)):
+                marks.limits = [*marks.limits[-_MAX_MARKS:], stack]
             self.version += 1
-        return self.mark(wrap(view, stack), stack)
+        return self.wrap(view, stack)
 
-    def mark(self, wrapper: Any, stack: Stack) -> Any:
-        # `functools.wraps` carries this outwards.
-        setattr(wrapper, _STACKS, {**getattr(wrapper, _STACKS, {}), self: stack})
+    def wrap(self, view: object, stack: Stack) -> Any:
+        wrapper = self._wrap(view, stack)
+        self.writable_marks_on(wrapper).enforces = stack
         return wrapper
 
-    def enforced_by(self, view: object) -> list[Stack]:
-        """The stacks whose wrappers a call to the view passes through."""
-        found = (getattr(layer, _STACKS, {}).get(self) for layer in layers(view))
-        return [stack for stack in dict.fromkeys(found) if isinstance(stack, Stack)]
+    def stacks_above(self, view: object, earlier_views: Iterable[object]) -> list[Stack]:
+        """From the inside out. A method's marks are on its function, which instances share."""
+        stacks = reversed(self.declared_above(view, earlier_views))
+        return [stack for stack in stacks if stack.instance is _instance_of(view)]
 
-    def declared_above(self, view: object, earlier_views: Iterable[object]) -> list[Stack]:
-        """The stacks that were put on the view after a route took it.
-
-        If an earlier route holds a stack's wrapper, this one was given the bare view on purpose.
-        """
-        stacks = _look_up(self._above, view) or []
-        for earlier in [view, *earlier_views] if stacks else ():
-            stacks = [stack for stack in stacks if stack not in self.enforced_by(earlier)]
-        return stacks
-
-    def exempt(self, view: object, scope: Any) -> None:
+    def exempt(self, view: object, scope: object) -> None:
         if not callable(view):
             raise TypeError(f"exempt goes on a view, not on {type(view).__name__}")
-        for layer in _wrapped_chain(view):
-            self._exemptions[getattr(layer, "__func__", layer)] = scope
+        for layer in _certain_layers(view):
+            self.writable_marks_on(layer).exempt_from = [scope]
         self.version += 1
 
-    def exemptions(self, view: object) -> list[Any]:
-        return [scope for layer in layers(view) if (scope := _look_up(self._exemptions, layer))]
+
+def _certain_layers(view: Any) -> list[Any]:
+    """Leaves out what a closure or a partial holds, since other views may use that too."""
+    innermost = inspect.unwrap(view)
+    last = getattr(innermost, "__func__", innermost)
+    return [*takewhile(lambda layer: layer is not last, layers(view)), last]
 
 
-def _wrapped_chain(view: object) -> list[object]:
-    """Unlike `layers`, it guesses nothing from closures, so it is safe to mark."""
-    chain = [view]
-    while (inner := getattr(chain[-1], "__dict__", {}).get("__wrapped__")) and inner not in chain:
-        chain.append(inner)
-    return chain
-
-
-def _look_up(marks: WeakKeyDictionary[object, Any], target: object) -> Any:
-    try:
-        return marks.get(target)
-    except TypeError:  # What cannot be a key has no mark.
-        return None
+def _instance_of(view: Any) -> object:
+    return next((layer.__self__ for layer in layers(view) if inspect.ismethod(layer)), None)

@@ -20,7 +20,7 @@ from ..limits.storage import SCHEMES, MemoryStorage, Storage, storage_from_strin
 from ..limits.storage._stores import space_for_app
 from ..limits.storage.memory import AppStorage, BuiltIn
 from ..limits.strategies import STRATEGIES, RateLimiter
-from .declared import Check, Declared, Decorations, checks_of, plain, whole_cost
+from .declared import Check, Declared, Decorations, Stack, checks_of, plain, whole_cost
 
 MAX_BACKEND_CHECKS = 5
 """The wait before a failed storage is tried again doubles this many times, and starts over."""
@@ -54,7 +54,7 @@ class Engine:
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self._decorations = Decorations()
+        self._decorations = Decorations(self._wrap)
         self._request_filters: list[Callable[[], object]] = []
         self._in_memory_fallback: list[Declared] = []
         self._fallback_limiter: RateLimiter | None = None
@@ -115,6 +115,9 @@ class Engine:
         self._header_writer = HeaderWriter(names, self._is_asgi, _seconds_to, write_date)
 
     def _address(self, request: Any) -> str:
+        raise NotImplementedError
+
+    def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
         raise NotImplementedError
 
     @property

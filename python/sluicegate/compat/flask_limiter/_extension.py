@@ -255,8 +255,7 @@ class Limiter(Engine):
 
     def _apply(self, limit: RouteLimit, target: Any) -> Any:
         if not isinstance(target, Blueprint):
-            late = flask.has_request_context()
-            return self._decorations.add(target, limit._declared, self._wrap, late)
+            return self._decorations.add(target, limit._declared, flask.has_request_context())
         if limit._declared not in (limits := self._group(target).limits):
             limits.append(limit._declared)
         return target

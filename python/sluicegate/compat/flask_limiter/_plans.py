@@ -123,9 +123,8 @@ def _wrapped_view(limiter: Limiter, app: Flask, endpoint: str | None) -> Any:
     if endpoint not in views or endpoint is None:
         return None
     earlier = (views[name] for name in takewhile(lambda name: name != endpoint, views))
-    stacks: list[Stack] = decorations.declared_above(views[endpoint], earlier)
-    for stack in stacks:
-        views[endpoint] = decorations.mark(limiter._wrap(views[endpoint], stack), stack)
+    for stack in decorations.stacks_above(views[endpoint], earlier):
+        views[endpoint] = decorations.wrap(views[endpoint], stack)
     return views[endpoint]
 
 

@@ -23,7 +23,15 @@ from .._web.engine import MAX_BACKEND_CHECKS, Engine, HeaderSource, RuleAndKey
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
 from ..limits.storage._stores import call_storage
-from . import _endpoints
+from ._endpoints import (
+    ADDED_RESPONSE,
+    endpoints_before,
+    replace_endpoint,
+    response_parameter,
+    routes_near_caller,
+    signature_of,
+    with_response,
+)
 from .errors import RateLimitExceeded
 from .util import get_remote_address
 from .wrappers import LimitGroup
@@ -197,7 +205,7 @@ class Limiter(Engine):
 
     def _decorator(self, limit: Declared) -> Callable[[Endpoint], Endpoint]:
         def decorate(view: Endpoint) -> Endpoint:
-            limited = self._decorations.add(view, limit, self._wrap, late=False)
+            limited = self._decorations.add(view, limit)
             if limited is not view:
                 self._wrap_routes_of(view)
             return cast(Endpoint, limited)
@@ -206,25 +214,24 @@ class Limiter(Engine):
 
     def _wrap_routes_of(self, view: Callable[..., Any]) -> None:
         """Makes a limit above the route's decorator take effect."""
-        routes, decorations = list(_endpoints.routes_near_caller()), self._decorations
+        routes, decorations = list(routes_near_caller()), self._decorations
         bare = inspect.unwrap(view)
         for nth, route in enumerate(routes):
             if inspect.unwrap(route.endpoint) is bare:
                 earlier = (route.endpoint for route in routes[:nth])
-                for stack in decorations.declared_above(route.endpoint, earlier):
-                    wrapper = decorations.mark(self._wrap(route.endpoint, stack), stack)
-                    _endpoints.replace_endpoint(route, wrapper)
+                for stack in decorations.stacks_above(route.endpoint, earlier):
+                    replace_endpoint(route, decorations.wrap(route.endpoint, stack))
 
     def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
-        signature = _endpoints.signature_of(view)
+        signature = signature_of(view)
         names = list(signature.parameters)
         name = next((name for name in names if name in ("request", "websocket")), None)
         if name is None:
             raise TypeError(f'No "request" or "websocket" argument on function "{view}"')
         position, label = names.index(name), _label(view)
-        response_name = _endpoints.response_parameter(signature)
+        response_name = response_parameter(signature)
         adds_parameter = response_name is None and self._headers_enabled
-        response_key = response_name or _endpoints.ADDED_RESPONSE
+        response_key = response_name or ADDED_RESPONSE
 
         def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeaderSource | None:
             request: Any = kwargs.get(name) if len(args) <= position else args[position]
@@ -279,9 +286,7 @@ class Limiter(Engine):
             return result
 
         wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
-        vars(wrapper)["__signature__"] = (
-            _endpoints.with_response(signature) if adds_parameter else signature
-        )
+        vars(wrapper)["__signature__"] = with_response(signature) if adds_parameter else signature
         return wrapper
 
     def _compile(self, stack: Stack, wrapper: object) -> None:
@@ -320,7 +325,7 @@ class Limiter(Engine):
 
     def _plan(self, endpoint: Any, routes: Sequence[Any]) -> _Plan:
         decorations = self._decorations
-        above = decorations.declared_above(endpoint, _endpoints.endpoints_before(routes, endpoint))
+        above = decorations.stacks_above(endpoint, endpoints_before(routes, endpoint))
         wrapped, unwrapped = (
             [limit for stack in stacks for limit in stack.limits]
             for stacks in (decorations.enforced_by(endpoint), above)

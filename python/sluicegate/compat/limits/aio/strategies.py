@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import Any, ClassVar
 
+import sluicegate.compat.limits.strategies as sync
 from sluicegate._native import check_cost
 
-from .. import strategies as sync
 from .._procedures import run_async
 from ..limits import RateLimitItem
 from ..storage._stores import call_storage

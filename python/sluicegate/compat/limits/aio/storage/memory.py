@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, ClassVar
 
-from ... import storage as sync
+import sluicegate.compat.limits.storage as sync
+
 from ...storage._stores import call_storage
 from ...storage.base import OPERATIONS, TimestampedSlidingWindow
 from ...storage.memory import BuiltIn as SyncBuiltIn
