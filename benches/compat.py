@@ -110,15 +110,15 @@ def fastapi_requests(middleware: str | None, load: Load | None) -> Work:
 
 def rows() -> Iterator[Row]:
     requests: list[tuple[str, str, Any, int]] = [
-        ("Flask-Limiter", "a decorator", partial(flask_requests, True), 10),
-        ("Flask-Limiter", "a default limit", partial(flask_requests, False), 10),
-        ("slowapi", "a decorator", partial(fastapi_requests, None), 5),
-        ("slowapi", "`SlowAPIMiddleware`", partial(fastapi_requests, "SlowAPIMiddleware"), 5),
+        ("Flask-Limiter", "a decorator", partial(flask_requests, True), 12),
+        ("Flask-Limiter", "a default limit", partial(flask_requests, False), 12),
+        ("slowapi", "a decorator", partial(fastapi_requests, None), 7),
+        ("slowapi", "`SlowAPIMiddleware`", partial(fastapi_requests, "SlowAPIMiddleware"), 7),
         (
             "slowapi",
             "`SlowAPIASGIMiddleware`",
             partial(fastapi_requests, "SlowAPIASGIMiddleware"),
-            5,
+            7,
         ),
     ]
     for peer, way, make, target in requests:

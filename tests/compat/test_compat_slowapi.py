@@ -2,9 +2,11 @@ from __future__ import annotations
 
 import importlib
 import random
+import re
 import threading
 from typing import Annotated
 
+import freezegun
 import pytest
 import starlette
 from fastapi import APIRouter, Depends, FastAPI, Request, Response, WebSocket
@@ -189,6 +191,27 @@ def test_defaults_reach_included_routers_and_mounts(middleware):
 
 
 @every_middleware
+def test_the_middleware_finds_the_route_that_starlette_serves(middleware):
+    app, limiter = make(middleware, Starlette(), default_limits=["0/hour"])
+    app.add_route("/early/fixed", endpoint())
+    app.add_route("/{any}/fixed", limiter.exempt(endpoint()))
+    app.add_route("/late/fixed", endpoint())
+    app.add_route("/late/{item}", endpoint())
+    app.add_route("/v{number:int}", endpoint())
+    app.add_route("/line", endpoint())
+    app.add_route("/case", endpoint())
+    app.routes[-1].path_regex = re.compile("^/case$", re.IGNORECASE)
+    expected = {"/early/fixed": 429, "/late/fixed": 200, "/other/fixed": 200, "/late/1": 429}
+    expected |= {"/v2": 429, "/CASE": 429, "/new": 404}
+    assert {path: statuses(app, path, 1)[0] for path in expected} == expected
+    # Starlette releases differ on whether this path reaches "/line", but it is never free.
+    assert statuses(app, "/line%0A", 1) in ([429], [404])
+    app.add_route("/new", endpoint())
+    app.routes[0] = Route("/early/fixed", limiter.exempt(endpoint()))
+    assert statuses(app, "/new", 1) + statuses(app, "/early/fixed", 1) == [429, 200]
+
+
+@every_middleware
 def test_an_application_limit_covers_decorated_routes_once(middleware):
     app, limiter = make(middleware, application_limits=["3/minute"], headers_enabled=True)
     app.get("/")(limiter.limit("9/hour")(endpoint()))
@@ -330,6 +353,26 @@ def test_a_storage_that_may_block_is_kept_off_the_loop_and_its_errors_swallowed(
         limiter._storage.is_down = True
         assert statuses(app, path) == [200] * 3
     assert limiter._storage.threads and not limiter._storage.threads & loop_threads
+
+
+@pytest.mark.parametrize("path", ["/sync", "/async", "/default"])
+def test_freezegun_is_followed_on_worker_threads(path):
+    options = {"headers_enabled": True, "default_limits": ["1/minute"]}
+    app, limiter = make(SlowAPIASGIMiddleware, storage_uri="memory://", **options)
+    limiter._storage._may_block = True
+
+    async def view(request: Request):
+        return {}
+
+    app.get("/sync")(limiter.limit("1/minute")(endpoint()))
+    app.get("/async")(limiter.limit("1/minute")(view))
+    app.get("/default")(endpoint())
+    statuses(app, "/missing", 1)  # Imports that happen on first use need the real `datetime`.
+    with freezegun.freeze_time("2020-01-01") as clock:
+        assert TestClient(app).get(path).headers["retry-after"] == "61"
+        assert statuses(app, path, 1) == [429]
+        clock.tick(61)
+        assert statuses(app, path, 2) == [200, 429]
 
 
 @pytest.mark.parametrize("cost", [7.5, lambda request: 7.5])

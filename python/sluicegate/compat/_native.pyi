@@ -1,12 +1,15 @@
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, final
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, final
 
+from starlette.types import Message, Scope, Send
 from typing_extensions import Self, disjoint_base
 
 from sluicegate._native import Store, _Key
-from sluicegate.compat._web.declared import Check
+from sluicegate.compat._web.declared import Check, Declared, Stack
+from sluicegate.compat._web.engine import Engine, HeaderSource
+from sluicegate.compat.flask_limiter._plans import Plan
 from sluicegate.compat.limits.limits import RateLimitItem
-from sluicegate.compat.limits.strategies import RateLimiter
+from sluicegate.compat.slowapi._endpoints import RouteIndex
 
 __all__ = [
     "Allowance",
@@ -16,12 +19,26 @@ __all__ = [
     "Counters",
     "HeaderWriter",
     "ItemRules",
+    "RequestState",
+    "SendWithHeaders",
     "Strategy",
+    "add_headers",
+    "after_flask_request",
+    "before_flask_request",
+    "endpoint_for",
+    "enforce_flask_stack",
+    "enforce_slowapi_limits",
+    "identifiers_for",
+    "is_built_in_route",
     "key_path",
-    "run_check",
+    "plain",
+    "run_meta_checks",
+    "search_routes",
     "sliding_window",
+    "whole_cost",
 ]
 
+_Result = TypeVar("_Result")
 _WindowKind: TypeAlias = Literal["fixed-window", "moving-window", "sliding-window-counter"]
 _Snapshot: TypeAlias = tuple[int, int, int, list[tuple[int, int, int, int, int, int]]]
 
@@ -91,10 +108,6 @@ class HeaderWriter:
         read_retry: Callable[[str, float], int],
         write_date: Callable[[float], str] | None,
     ) -> Self: ...
-    def add_for(self, headers: list[Any], source: object, now: float) -> bool: ...
-    def add(
-        self, headers: list[Any], amount: int, window: tuple[float, int], now: float, refused: bool
-    ) -> None: ...
 
 @final
 class CheckResult:
@@ -109,8 +122,51 @@ class CheckResult:
     @property
     def breached(self) -> bool: ...
 
-def run_check(
-    strategy: RateLimiter, check: Check, request_args: list[Any], cost: int, spend: bool
-) -> CheckResult: ...
+@final
+class RequestState:
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def counted(self) -> list[CheckResult] | None: ...
+    latest: list[CheckResult] | None
+
+@final
+class SendWithHeaders:
+    def __new__(
+        cls,
+        limiter: Engine,
+        scope: Scope,
+        send: Send,
+        source: HeaderSource,
+        send_later: Callable[[Engine, HeaderSource, Send, Message], Awaitable[None]] | None,
+    ) -> Self: ...
+    def __call__(self, message: Message) -> Awaitable[None]: ...
+
+def before_flask_request(
+    limiter: Engine, plans: dict[Any, Plan], version: int, request: object
+) -> None: ...
+def enforce_flask_stack(limiter: Engine, stack: Stack, request: object) -> None: ...
+def after_flask_request(limiter: Engine, request: object, response: object) -> None: ...
+def enforce_slowapi_limits(
+    limiter: Engine,
+    request: object,
+    label: str,
+    checks: list[Check] | None,
+    limits: Sequence[Declared] | None,
+) -> HeaderSource | None: ...
+def endpoint_for(index: RouteIndex, scope: Scope) -> Any: ...
+def search_routes(
+    index: RouteIndex, routes: Iterable[Any], scope: Scope, path: str | None
+) -> Any: ...
+def is_built_in_route(route: object) -> bool: ...
+def run_meta_checks(
+    engine: Engine, checks: list[Check], request: object, endpoint: str, spend: bool
+) -> list[CheckResult]: ...
+def add_headers(engine: Engine, headers: list[Any], source: HeaderSource | None) -> None: ...
+def identifiers_for(
+    engine: Engine, check: Check, key: object, method: str, endpoint: str
+) -> list[Any]: ...
+def plain(result: _Result) -> _Result: ...
+def whole_cost(cost: float) -> int: ...
 def sliding_window(span: float, figures: Sequence[float]) -> tuple[int, float]: ...
 def key_path(identifiers: tuple[object, ...]) -> str: ...

@@ -1,27 +1,34 @@
-//! Charging one rule of a web request, with the figures for its headers in the same call.
+//! Counting a web request against its checks, for both Flask-Limiter and slowapi.
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCFunction, PyList, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyBytes, PyCFunction, PyFloat, PyList, PyString, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, intern};
+use smallvec::{SmallVec, smallvec};
 
 use super::counters::{ItemRules, KeyHandle, WindowStats};
+use super::engine::{fails_over, is_set};
 use super::strategy::Strategy;
 use crate::python::args::whole;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+type Identifiers<'py> = SmallVec<[Object<'py>; 4]>;
 
 /// The result of one check for one request.
 #[pyclass(frozen, module = "sluicegate.compat._native")]
 pub struct CheckResult {
     #[pyo3(get)]
-    check: Py<PyAny>,
+    pub check: Py<PyAny>,
     #[pyo3(get)]
-    limit: Py<PyAny>,
+    pub limit: Py<PyAny>,
     #[pyo3(get)]
-    request_args: Py<PyList>,
+    pub request_args: Py<PyList>,
     #[pyo3(get)]
     cost: u64,
     #[pyo3(get)]
     pub breached: bool,
-    /// The amount, and the window as the hit left it. `None` if the strategy has to be asked.
+    /// The limit's amount, and the window after the hit. Only our own strategies give them.
     pub figures: Option<(u64, WindowStats)>,
 }
 
@@ -34,36 +41,237 @@ impl CheckResult {
     }
 }
 
-/// Hits the check's rule, or only tests it.
+/// Tests the meta limits' checks until one refuses. With `spend`, it charges them all instead.
 #[pyfunction]
-pub fn run_check<'py>(
-    strategy: &Bound<'py, PyAny>,
-    check: Bound<'py, PyAny>,
-    request_args: Bound<'py, PyList>,
-    cost: &Bound<'py, PyAny>,
+pub fn run_meta_checks<'py>(
+    engine: &Object<'py>,
+    checks: &Bound<'py, PyList>,
+    request: &Object<'py>,
+    endpoint: &Object<'py>,
+    spend: bool,
+) -> PyResult<Bound<'py, PyList>> {
+    let method = request.getattr(intern!(request.py(), "method"))?;
+    let run = Run::new(engine, request, &method, endpoint);
+    Run { stop_at_breach: !spend, spend, is_meta: true, ..run }.all(checks, None)
+}
+
+/// Returns the identifiers under which a check counts `key`, for use outside a request.
+#[pyfunction]
+pub fn identifiers_for<'py>(
+    engine: &Object<'py>,
+    check: &Object<'py>,
+    key: &Object<'py>,
+    method: &Object<'py>,
+    endpoint: &Object<'py>,
+) -> PyResult<Vec<Object<'py>>> {
+    let request = &engine.py().None().into_bound(engine.py());
+    Ok(Run::new(engine, request, method, endpoint).identifiers(check, key)?.into_vec())
+}
+
+/// Returns a request's earlier results, followed by its latest.
+pub fn joined<'py>(
+    earlier: Option<&Bound<'py, PyList>>,
+    latest: &Bound<'py, PyList>,
+) -> PyResult<Bound<'py, PyList>> {
+    earlier.map_or_else(|| Ok(latest.clone()), |earlier| Ok(earlier.add(latest)?.cast_into()?))
+}
+
+/// One pass over a list of checks, for one request.
+pub struct Run<'a, 'py> {
+    pub engine: &'a Object<'py>,
+    pub request: &'a Object<'py>,
+    pub method: &'a Object<'py>,
+    pub endpoint: &'a Object<'py>,
+    pub stop_at_breach: bool,
+    /// If this is false, the checks are only tested.
+    pub spend: bool,
+    /// A meta limit's refusal is not logged, and the fallback's limits do not replace it.
+    pub is_meta: bool,
+}
+
+impl<'a, 'py> Run<'a, 'py> {
+    pub fn new(
+        engine: &'a Object<'py>,
+        request: &'a Object<'py>,
+        method: &'a Object<'py>,
+        endpoint: &'a Object<'py>,
+    ) -> Self {
+        Run { engine, request, method, endpoint, stop_at_breach: true, spend: true, is_meta: false }
+    }
+
+    /// Charges each check in turn, unless the request was charged for it `earlier`.
+    pub fn all(
+        &self,
+        checks: &Bound<'py, PyList>,
+        earlier: Option<&Bound<'py, PyList>>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        let (py, &Run { engine, request, is_meta, .. }) = (checks.py(), self);
+        let (strategy, in_force) = match is_set(engine, intern!(py, "_storage_dead"))? {
+            false => (engine.getattr(intern!(py, "_limiter"))?, checks.clone()),
+            true => engine.call_method1("_during_outage", (checks, request, is_meta))?.extract()?,
+        };
+        let results = PyList::empty(py);
+        for check in in_force {
+            if !self.is_covered_by(&check)? {
+                continue;
+            }
+            let key = check.getattr(intern!(py, "key_func"))?.call1((request,))?;
+            let (identifiers, cost) = (self.identifiers(&check, &key)?, self.cost(&check)?);
+            if earlier.map_or(Ok(false), |it| is_charged(it, &check, &identifiers, cost))? {
+                continue;
+            }
+            let spend = self.spend && check.getattr(intern!(py, "deduct_when"))?.is_none();
+            let result = match run_check(&strategy, check, &identifiers, cost, spend) {
+                Ok(result) => Bound::new(py, result)?,
+                Err(error) if fails_over(engine, &strategy, &error)? => {
+                    return self.all(checks, earlier);
+                }
+                Err(error) => return Err(error),
+            };
+            results.append(&result)?;
+            let CheckResult { limit, breached, .. } = result.get();
+            if *breached && !is_meta {
+                engine
+                    .call_method1(intern!(py, "_log_breach"), (limit, key, identifiers.last()))?;
+            }
+            if *breached && self.stop_at_breach {
+                break;
+            }
+        }
+        Ok(results)
+    }
+
+    fn is_covered_by(&self, check: &Object<'py>) -> PyResult<bool> {
+        let py = check.py();
+        if !check.getattr(intern!(py, "methods"))?.is_none()
+            && !check.call_method1(intern!(py, "covers"), (self.method,))?.is_truthy()?
+        {
+            return Ok(false);
+        }
+        let exempt_when = check.getattr(intern!(py, "exempt_when"))?;
+        Ok(exempt_when.is_none() || !plain(exempt_when.call1((self.request,))?)?.is_truthy()?)
+    }
+
+    fn identifiers(&self, check: &Object<'py>, key: &Object<'py>) -> PyResult<Identifiers<'py>> {
+        let (py, scope) = (check.py(), self.scope(check)?);
+        let prefix = self.engine.getattr(intern!(py, "_key_prefix"))?;
+        if is_missing(key)? {
+            // The address is used instead. The empty part keeps it apart from any real key.
+            let address = self.engine.call_method1(intern!(py, "_address"), (self.request,))?;
+            return Ok(smallvec![prefix, intern!(py, "").clone().into_any(), address, scope]);
+        }
+        Ok(match prefix.is_truthy()? {
+            true => smallvec![prefix, key.clone(), scope],
+            false => smallvec![key.clone(), scope],
+        })
+    }
+
+    fn scope(&self, check: &Object<'py>) -> PyResult<Object<'py>> {
+        let py = check.py();
+        let join = |left: &Object<'py>, right: &Object<'py>| {
+            intern!(py, "{}:{}").call_method1(intern!(py, "format"), (left, right))
+        };
+        let mut scope = check.getattr(intern!(py, "scope"))?;
+        if scope.is_callable() {
+            scope = plain(scope.call1((self.request, self.endpoint))?)?;
+        }
+        if scope.is_none() || scope.eq(intern!(py, ""))? {
+            scope = self.endpoint.clone();
+        } else if !check.getattr(intern!(py, "shared"))?.is_truthy()? {
+            scope = join(self.endpoint, &scope)?;
+        }
+        match check.getattr(intern!(py, "per_method"))?.is_truthy()? {
+            true => join(&scope, self.method),
+            false => Ok(scope),
+        }
+    }
+
+    fn cost(&self, check: &Object<'py>) -> PyResult<u64> {
+        let cost = check.getattr(intern!(check.py(), "cost"))?;
+        whole_cost(&if cost.is_callable() { cost.call1((self.request,))? } else { cost })
+    }
+}
+
+/// Whether a key function gave `None`, an empty string or empty bytes.
+fn is_missing(key: &Object<'_>) -> PyResult<bool> {
+    if key.is_exact_instance_of::<PyString>() {
+        return key.is_empty();
+    }
+    let key = plain(key.clone())?;
+    Ok(key.is_none() || key.eq("")? || key.eq(PyBytes::new(key.py(), b""))?)
+}
+
+/// Returns what a user's callable gave. It raises for a coroutine, which nothing would await.
+#[pyfunction]
+pub fn plain(result: Object<'_>) -> PyResult<Object<'_>> {
+    static COROUTINE: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    if !result.is_exact_instance(COROUTINE.import(result.py(), "types", "CoroutineType")?) {
+        return Ok(result);
+    }
+    result.call_method0("close")?;
+    let name = result.getattr("__qualname__")?;
+    Err(PyTypeError::new_err(format!("a limit's callable gave the coroutine {name}, not a value")))
+}
+
+/// Rounds a cost up. The originals accept fractions, such as a share of the body's length.
+#[pyfunction]
+pub fn whole_cost(cost: &Object<'_>) -> PyResult<u64> {
+    match cost.cast::<PyFloat>().map(|cost| cost.value()) {
+        Ok(cost @ 0.0..f64::INFINITY) => Ok(cost.ceil() as u64),
+        _ => whole("cost", cost),
+    }
+}
+
+/// Whether an earlier check of the request made the same charge, and admitted the request.
+fn is_charged(
+    earlier: &Bound<'_, PyList>,
+    check: &Object<'_>,
+    identifiers: &[Object<'_>],
+    cost: u64,
+) -> PyResult<bool> {
+    let (py, deduct_when) = (check.py(), intern!(check.py(), "deduct_when"));
+    for result in earlier {
+        let result = result.cast::<CheckResult>()?.get();
+        if !result.breached
+            && result.cost == cost
+            && result.request_args.bind(py).eq(PyList::new(py, identifiers)?)?
+            && result.limit.bind(py).eq(check.getattr(intern!(py, "limit"))?)?
+            && result.check.bind(py).getattr(deduct_when)?.eq(check.getattr(deduct_when)?)?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Hits the check's rule, or only tests it.
+fn run_check<'py>(
+    strategy: &Object<'py>,
+    check: Object<'py>,
+    identifiers: &[Object<'py>],
+    cost: u64,
     spend: bool,
 ) -> PyResult<CheckResult> {
-    let (py, cost) = (strategy.py(), whole("cost", cost)?);
+    let py = strategy.py();
     let limit = check.getattr(intern!(py, "limit"))?;
     let decide = strategy.getattr(if spend { intern!(py, "hit") } else { intern!(py, "test") })?;
     let direct = match strategy.cast::<Strategy>() {
         // A subclass or a mock may have put something else in the method's place.
         Ok(strategy) if spend && decide.is_exact_instance_of::<PyCFunction>() => {
-            let hit = |handle: KeyHandle, window_kind, rules: &ItemRules| {
-                handle.hit_and_read(window_kind, rules, cost)
-            };
-            strategy.get().directly(&limit, &request_args.to_tuple(), hit)?
+            let hit = |key: KeyHandle, kind, rules: &ItemRules| key.hit_and_read(kind, rules, cost);
+            strategy.get().directly(&limit, identifiers, hit)?
         }
         _ => None,
     };
     let (fits, figures) = match direct {
         Some((fits, amount, window)) => (fits, Some((amount, window))),
         None => {
-            let args: Vec<_> = std::iter::once(limit.clone()).chain(&request_args).collect();
+            let args: Vec<_> = std::iter::once(&limit).chain(identifiers).collect();
             let cost = [("cost", cost)].into_py_dict(py)?;
             (decide.call(PyTuple::new(py, args)?, Some(&cost))?.is_truthy()?, None)
         }
     };
-    let (check, limit, request_args) = (check.unbind(), limit.unbind(), request_args.unbind());
+    let (check, limit) = (check.unbind(), limit.unbind());
+    let request_args = PyList::new(py, identifiers)?.unbind();
     Ok(CheckResult { check, limit, request_args, cost, breached: !fits, figures })
 }

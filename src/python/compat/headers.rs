@@ -1,9 +1,47 @@
 //! The four header fields that Flask-Limiter and slowapi send.
 
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList, PyString};
 
 use super::check::CheckResult;
+use super::engine::is_set;
+
+/// Adds the fields that describe `source`, if there is one and `engine` has headers on.
+#[pyfunction]
+pub fn add_headers(
+    engine: &Bound<'_, PyAny>,
+    headers: &Bound<'_, PyAny>,
+    source: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let py = engine.py();
+    if source.is_none() || !is_set(engine, intern!(py, "_headers_enabled"))? {
+        return Ok(());
+    }
+    let writer = engine.getattr(intern!(py, "_header_writer"))?;
+    let (writer, headers) = (writer.cast::<HeaderWriter>()?.get(), headers.cast()?);
+    let result = source.cast_exact::<CheckResult>().ok().map(Bound::get);
+    let refused = result.is_some_and(|result| result.breached);
+    // The figures that the request's own hit left are used, unless their window has ended since.
+    if let Some((amount, (reset, remaining))) = result.and_then(|result| result.figures)
+        && let now = unix_time(py)?
+        && reset >= now
+    {
+        return writer.add(headers, amount as f64, (reset, remaining as f64), now, refused);
+    }
+    match engine.call_method1(intern!(py, "_read_figures"), (source,))?.extract()? {
+        Some((amount, window)) => writer.add(headers, amount, window, unix_time(py)?, refused),
+        None => Ok(()),
+    }
+}
+
+/// Calls `time.time`. It is looked up each time, so that patches apply.
+fn unix_time(py: Python<'_>) -> PyResult<f64> {
+    static TIME: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let time = TIME.get_or_try_init(py, || py.import("time").map(Bound::unbind))?;
+    time.bind(py).call_method0(intern!(py, "time"))?.extract()
+}
 
 #[pyclass(frozen, module = "sluicegate.compat._native")]
 pub struct HeaderWriter {
@@ -33,26 +71,9 @@ impl HeaderWriter {
         let names = names.map(|name| text(py, asgi, &name).unbind());
         HeaderWriter { names, retry_name, asgi, read_retry, write_date }
     }
+}
 
-    /// Adds the figures that a hit left. Returns false if there are none, or they are out of date.
-    fn add_for(
-        &self,
-        headers: &Bound<'_, PyList>,
-        source: &Bound<'_, PyAny>,
-        now: f64,
-    ) -> PyResult<bool> {
-        let Ok(result) = source.cast_exact::<CheckResult>().map(Bound::get) else {
-            return Ok(false);
-        };
-        let Some((amount, (reset, remaining))) =
-            result.figures.filter(|(_, (reset, _))| *reset >= now)
-        else {
-            return Ok(false);
-        };
-        self.add(headers, amount as f64, (reset, remaining as f64), now, result.breached)
-            .map(|()| true)
-    }
-
+impl HeaderWriter {
     /// Adds the four fields. If the app has set a later `Retry-After`, that time is kept.
     fn add(
         &self,
@@ -90,9 +111,7 @@ impl HeaderWriter {
         ];
         self.names.iter().zip(values).try_for_each(|(name, value)| headers.append((name, value)))
     }
-}
 
-impl HeaderWriter {
     /// Removes any retry that the app has set, and returns it.
     fn take_retry(&self, headers: &Bound<'_, PyList>) -> PyResult<Option<String>> {
         let mut retry = None;

@@ -28,7 +28,7 @@ impl Strategy {
     pub fn directly<'py, T>(
         &self,
         item: &Bound<'py, PyAny>,
-        identifiers: &Bound<'py, PyTuple>,
+        identifiers: &[Bound<'py, PyAny>],
         work: impl FnOnce(KeyHandle<'_, 'py>, WindowKind, &ItemRules) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
         let Some((counters, window_kind)) = self.bound.get() else { return Ok(None) };
@@ -93,7 +93,7 @@ impl Strategy {
     ) -> PyResult<bool> {
         let fits = this.get().directly(
             item,
-            identifiers,
+            identifiers.as_slice(),
             #[inline(always)]
             |handle, window_kind, rules| handle.hit(window_kind, rules, cost.0),
         )?;
@@ -117,7 +117,7 @@ impl Strategy {
         let test = |handle: KeyHandle, window_kind, rules: &ItemRules| {
             handle.test(window_kind, rules, cost.0)
         };
-        match this.get().directly(item, identifiers, test)? {
+        match this.get().directly(item, identifiers.as_slice(), test)? {
             Some(fits) => Ok(fits),
             None => call_storage_methods(this, "test", item, identifiers, cost.0)?.is_truthy(),
         }
@@ -132,7 +132,7 @@ impl Strategy {
         let read = |handle: KeyHandle, window_kind, rules: &ItemRules| {
             handle.read_window(window_kind, rules)
         };
-        match this.get().directly(item, identifiers, read)? {
+        match this.get().directly(item, identifiers.as_slice(), read)? {
             Some(window) => Ok(window.into_pyobject(this.py())?.into_any()),
             None => call_storage_methods(this, "window", item, identifiers, 0),
         }
@@ -154,15 +154,15 @@ fn call_storage_methods<'py>(
 #[pyfunction]
 pub fn key_path(identifiers: &Bound<'_, PyTuple>) -> PyResult<String> {
     let mut text = Vec::new();
-    write_path(&mut text, identifiers)?;
+    write_path(&mut text, identifiers.as_slice())?;
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
 /// Different identifiers never give the same text. A URL's path in last place is left as it is,
 /// which is safe because nothing else can put two slashes together.
 #[inline(always)]
-fn write_path(text: &mut Vec<u8>, identifiers: &Bound<'_, PyTuple>) -> PyResult<()> {
-    for (nth, identifier) in identifiers.iter_borrowed().enumerate() {
+fn write_path(text: &mut Vec<u8>, identifiers: &[Bound<'_, PyAny>]) -> PyResult<()> {
+    for (nth, identifier) in identifiers.iter().enumerate() {
         let is_last = nth + 1 == identifiers.len();
         text.push(b'/');
         if let Ok(part) = identifier.cast_exact::<PyString>()
@@ -170,7 +170,7 @@ fn write_path(text: &mut Vec<u8>, identifiers: &Bound<'_, PyTuple>) -> PyResult<
         {
             write_part(text, part, is_last);
         } else {
-            write_other(text, &identifier, is_last)?;
+            write_other(text, identifier, is_last)?;
         }
     }
     Ok(())

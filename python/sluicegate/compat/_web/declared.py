@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count, takewhile
-from math import ceil, inf
 from typing import Any
 
 from sluicegate._gate.limit import is_async
 from sluicegate._gate.marks import Marker, layers
-from sluicegate._native import check_cost
+from sluicegate.compat._native import plain, whole_cost
 
 from ..limits import RateLimitItem, parse_many
 
@@ -99,21 +98,6 @@ def check_plain(option: str, function: object) -> None:
         raise TypeError(f"{option} must be callable, not {type(function).__name__}")
     if is_async(function):
         raise TypeError(f"{option} must be a plain function, not `async def`")
-
-
-def plain(result: Any) -> Any:
-    if inspect.iscoroutine(result):
-        result.close()
-        raise TypeError(f"a limit's callable gave the coroutine {result.__qualname__}, not a value")
-    return result
-
-
-def whole_cost(cost: Any) -> Any:
-    """Rounds a cost up. The originals accept fractions, such as a share of the body's length."""
-    if isinstance(cost, float) and 0 <= cost < inf:
-        cost = ceil(cost)
-    check_cost(cost)
-    return cost
 
 
 class Stack:

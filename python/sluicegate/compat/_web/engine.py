@@ -1,4 +1,4 @@
-"""Counting a request against its checks, and writing the header fields."""
+"""A limiter's settings and storage, and what it does when the storage fails."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from sluicegate._gate.storage import Space
-from sluicegate.compat._native import CheckResult, HeaderWriter, run_check
+from sluicegate.compat._native import CheckResult, HeaderWriter, plain
 
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
@@ -20,7 +20,7 @@ from ..limits.storage import SCHEMES, MemoryStorage, Storage, storage_from_strin
 from ..limits.storage._stores import space_for_app
 from ..limits.storage.memory import AppStorage, BuiltIn
 from ..limits.strategies import STRATEGIES, RateLimiter
-from .declared import Check, Declared, Decorations, Stack, checks_of, plain, whole_cost
+from .declared import Check, Declared, Decorations, Stack, checks_of
 
 MAX_BACKEND_CHECKS = 5
 """The wait before a failed storage is tried again doubles this many times, and starts over."""
@@ -33,14 +33,17 @@ class RuleAndKey(NamedTuple):
 
     limit: RateLimitItem
     request_args: Sequence[Any]
-    breached: bool = False
 
 
 HeaderSource = CheckResult | RuleAndKey
 
 
 class Engine:
-    """The base of both packages' `Limiter`."""
+    """The base of both packages' `Limiter`.
+
+    The code in `src/python/compat/` does each request's work. It reads the settings here by name,
+    and calls the private methods for outages, refusals and storages that are not ours.
+    """
 
     logger: logging.Logger
     _breach_level: int
@@ -137,78 +140,22 @@ class Engine:
     def _is_filtered_out(self) -> bool:
         return any(plain(is_exempt()) for is_exempt in self._request_filters)
 
-    def _count(
-        self,
-        checks: Sequence[Check],
-        request: Any,
-        method: str,
-        endpoint: str,
-        earlier: Sequence[CheckResult],
-        stop_at_breach: bool = True,
-        spend: bool = True,
-        is_meta: bool = False,
-    ) -> list[CheckResult]:
-        """Charges each check in turn, unless this request was charged for it `earlier`."""
-        strategy = self._limiter
-        if self._storage_dead and not self._has_recovered():
-            strategy = self.limiter
-            if not is_meta and checks and self._in_memory_fallback:
-                checks = checks_of(self._in_memory_fallback, request)
-        counted, prefix = [], self._key_prefix
-        for check in checks:
-            if check.methods is not None and not check.covers(method):
-                continue
-            if check.exempt_when is not None and plain(check.exempt_when(request)):
-                continue
-            key, cost = check.key_func(request), check.cost
-            if type(key) is str and key and not (check.scope or check.per_method or prefix):
-                args = [key, endpoint]
-            else:
-                args = self._identifiers(check, key, request, method, endpoint)
-            if type(cost) is not int:
-                cost = whole_cost(cost(request) if callable(cost) else cost)
-            if earlier and _is_charged(earlier, check, args, cost):
-                continue
-            try:
-                result = run_check(strategy, check, args, cost, spend and check.deduct_when is None)
-            except Exception:
-                if strategy is not self._limiter or not self._fail_over():
-                    raise
-                options = stop_at_breach, spend, is_meta
-                return self._count(checks, request, method, endpoint, earlier, *options)
-            counted.append(result)
-            if result.breached:
-                if not is_meta:
-                    self._log_breach(check.limit, key, args[-1])
-                if stop_at_breach:
-                    break
-        return counted
+    def _during_outage(
+        self, checks: list[Check], request: Any, is_meta: bool
+    ) -> tuple[RateLimiter, list[Check]]:
+        """Returns the strategy and the checks to use while the storage is thought to be down."""
+        if not self._has_recovered() and not is_meta and checks and self._in_memory_fallback:
+            checks = checks_of(self._in_memory_fallback, request)
+        return self.limiter, checks
 
     def _charge(self, limit: CheckResult) -> None:
         """Spends what was only tested before the view ran."""
         try:
             self.limiter.hit(limit.limit, *limit.request_args, cost=limit.cost)
-        except Exception:
-            if self._storage_dead or not self._fail_over():
+        except Exception as error:
+            if self._storage_dead or not self._fail_over(error):
                 raise
             self._charge(limit)
-
-    def _identifiers(
-        self, check: Check, key: Any, request: Any, method: str, endpoint: str
-    ) -> list[Any]:
-        scope = check.scope
-        if scope is not None and callable(scope):
-            scope = plain(scope(request, endpoint))
-        if scope is None or scope == "":
-            scope = endpoint
-        elif not check.shared:
-            scope = f"{endpoint}:{scope}"
-        if check.per_method:
-            scope = f"{scope}:{method}"
-        if (type(key) is str and key) or plain(key) not in (None, "", b""):
-            return [self._key_prefix, key, scope] if self._key_prefix else [key, scope]
-        # With no key, the address is used. The empty part keeps it apart from any real key.
-        return [self._key_prefix, "", self._address(request), scope]
 
     def _log_breach(self, item: RateLimitItem, key: object, scope: object) -> None:
         if self.logger.isEnabledFor(self._breach_level):
@@ -216,10 +163,10 @@ class Engine:
             message = "ratelimit %s (%s) exceeded at endpoint: %s"
             self.logger.log(self._breach_level, message, item, key, scope)
 
-    def _fail_over(self) -> bool:
+    def _fail_over(self, error: Exception) -> bool:
         """Switches to the fallback after the storage has raised. Returns whether there is one."""
         if self._fallback_limiter is not None and not self._storage_dead:
-            self.logger.warning("the rate limit storage failed; using memory", exc_info=True)
+            self.logger.warning("the rate limit storage failed; using memory", exc_info=error)
             self._storage_dead, self._retries, self._retry_at = True, 0, time.time() + 1
         return self._storage_dead
 
@@ -236,35 +183,24 @@ class Engine:
             self.logger.info("the rate limit storage has recovered")
         return not self._storage_dead
 
-    def _swallow(self, doing: str) -> bool:
-        """Whether the request may go on after the error that is being handled."""
+    def _swallow_check_error(self, error: Exception) -> bool:
+        return self._swallow(error, "check the rate limits")
+
+    def _swallow(self, error: Exception, doing: str) -> bool:
+        """Whether the request may go on after the error."""
         if self._swallow_errors:
-            self.logger.exception("failed to %s; swallowing the error", doing)
+            self.logger.error("failed to %s; swallowing the error", doing, exc_info=error)
         return self._swallow_errors
 
-    def _add_headers(self, headers: list[Any], source: HeaderSource | None) -> None:
-        if not self._headers_enabled or source is None:
-            return
-        if self._header_writer.add_for(headers, source, time.time()):
-            return
+    def _read_figures(self, source: HeaderSource) -> tuple[int, tuple[float, int]] | None:
+        """Asks the storage for a rule's amount and window. `None` means to send no headers."""
         try:
             window = self.limiter.get_window_stats(source.limit, *source.request_args)
-        except Exception:
-            if self._fail_over() or self._swallow("write the rate limit headers"):
-                return
+        except Exception as error:
+            if self._fail_over(error) or self._swallow(error, "write the rate limit headers"):
+                return None
             raise
-        self._header_writer.add(
-            headers, source.limit.amount, (window[0], window[1]), time.time(), source.breached
-        )
-
-
-def _is_charged(earlier: Sequence[CheckResult], check: Check, args: list[Any], cost: int) -> bool:
-    terms = check.limit, cost, check.deduct_when, False
-    return any(
-        charged.request_args == args
-        and (charged.limit, charged.cost, charged.check.deduct_when, charged.breached) == terms
-        for charged in earlier
-    )
+        return source.limit.amount, (window[0], window[1])
 
 
 def _seconds_to(retry_after: str, now: float) -> int:

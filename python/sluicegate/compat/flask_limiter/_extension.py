@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 import flask
@@ -14,9 +14,17 @@ from flask import Blueprint, Flask, Response
 from werkzeug.http import http_date
 
 from sluicegate._gate.limit import is_async
-from sluicegate.compat._native import CheckResult
+from sluicegate.compat._native import (
+    CheckResult,
+    RequestState,
+    after_flask_request,
+    before_flask_request,
+    enforce_flask_stack,
+    plain,
+    run_meta_checks,
+)
 
-from .._web.declared import Check, Declared, Stack, check_plain, plain
+from .._web.declared import Check, Declared, Stack, check_plain
 from .._web.engine import Engine
 from ..limits.storage import Storage
 from ._limits import ApplicationLimit, Limit, MetaLimit, Rate, RouteLimit, declare_all
@@ -29,25 +37,6 @@ from .util import _current_request, get_remote_address
 
 Target = TypeVar("Target")
 OnBreach = Callable[[RequestLimit], Response | None]
-
-
-class _RequestState:
-    """What one limiter has done in one request."""
-
-    plan: Plan
-    counted: Sequence[CheckResult] = ()
-    latest: Sequence[CheckResult] = ()
-    """The results of the last group of checks."""
-
-
-def _reported(results: Sequence[CheckResult]) -> CheckResult:
-    """Picks the result that the headers describe. `results` go from the shortest rule up.
-
-    It is the longest rule that refused. If none did, it is the route's own shortest rule, or the
-    shortest shared rule if the route has none.
-    """
-    breached = [result for result in results if result.breached]
-    return breached[-1] if breached else min(results, key=lambda result: result.check.shared)
 
 
 class Limiter(Engine):
@@ -102,6 +91,7 @@ class Limiter(Engine):
         self._groups: WeakKeyDictionary[Blueprint, Group] = WeakKeyDictionary()
         self._state_key = f"_sluicegate_limiter_{id(self)}"
         self._declared: dict[object, Declared] = {}
+        self._request_identifier: Callable[[], str] | None = None
         self._has_warned = self._has_meta = self._has_deductions = False
         if app is not None:
             self.init_app(app)
@@ -235,18 +225,18 @@ class Limiter(Engine):
     @property
     def current_limit(self) -> RequestLimit | None:
         """The limit that this request's headers are source."""
-        state: _RequestState | None = _current_request().__dict__.get(self._state_key)
-        return RequestLimit(self, _reported(state.latest)) if state and state.latest else None
+        state: RequestState | None = _current_request().__dict__.get(self._state_key)
+        return RequestLimit(self, self._reported(state.latest)) if state and state.latest else None
 
     @property
     def current_limits(self) -> list[RequestLimit]:
         """The last group of limits that was checked in this request, shortest first."""
         state = _current_request().__dict__.get(self._state_key)
-        return [RequestLimit(self, result) for result in state.latest] if state else []
+        return [RequestLimit(self, result) for result in state.latest or ()] if state else []
 
     def identify_request(self) -> str:
         """Returns the name that this request's keys use for its endpoint."""
-        identify = self._request_identifier if self.initialized else None
+        identify = self._request_identifier
         return (identify() if identify else _current_request().endpoint) or ""
 
     def _group(self, blueprint: Blueprint) -> Group:
@@ -269,43 +259,31 @@ class Limiter(Engine):
         @functools.wraps(view)
         def limited(*args: Any, **kwargs: Any) -> Any:
             if self.enabled:
-                self._enforce(stack, _current_request())
+                enforce_flask_stack(self, stack, _current_request())
             return call(*args, **kwargs)
 
         return limited
 
     def _hook_into(self, app: Flask) -> None:
         plans = app.extensions[self._state_key] = dict[Any, Plan]()
-        state_key, decorations = self._state_key, self._decorations
+        decorations = self._decorations
 
         @app.before_request
         def check_limits() -> None:
-            request = _current_request()
-            rule = request.url_rule
-            plan = plans.get(rule and (rule.endpoint, request.method))
-            if plan is None or plan.version != decorations.version:
-                plan = self._plan(request)
-            state = request.__dict__.setdefault(state_key, _RequestState())
-            state.plan = plan
-            if plan.has_early_work and self.enabled:
-                self._enforce(None, request)
+            before_flask_request(self, plans, decorations.version, _current_request())
 
-        def finish_limits(response: Response) -> Response:
-            state: _RequestState | None = _current_request().__dict__.get(state_key)
-            if state is not None and (latest := state.latest):
-                if self._has_deductions:
-                    self._deduct(state.counted, response)
-                source = latest[0] if len(latest) == 1 else _reported(latest)
-                # `Headers.set` would cost more than all the rest of the limiter's work.
-                self._add_headers(response.headers._list, source)
+        # As the app's first hook, ours would run last. A wrapper runs there too, and is faster.
+        inner = None if app.after_request_funcs.get(None) else app.process_response
+
+        def finish_limits(*args: Any) -> Response:
+            response: Response = inner(*args) if inner else args[0]
+            after_flask_request(self, _current_request(), response)
             return response
 
-        if app.after_request_funcs.get(None):
-            app.after_request(finish_limits)
+        if inner:
+            vars(app)["process_response"] = finish_limits
         else:
-            # As the app's first hook, ours would run last. A wrapper runs there too, and is faster.
-            process_response = app.process_response
-            vars(app)["process_response"] = lambda *args: finish_limits(process_response(*args))
+            app.after_request(finish_limits)
 
     def _plan(self, request: flask.Request) -> Plan:
         rule, app = request.url_rule, flask.current_app
@@ -320,61 +298,44 @@ class Limiter(Engine):
                 "limits are NOT enforced: this Limiter has no app; call limiter.init_app(app)"
             )
 
-    def _enforce(self, stack: Stack | None, request: flask.Request) -> None:
-        """Raises if the stack's limits refuse the request. `None` means the early limits."""
-        state: _RequestState | None = request.__dict__.get(self._state_key)
-        if state is None:
-            if not self.initialized:
-                return self._warn_unattached()
-            state = request.__dict__[self._state_key] = _RequestState()
-            state.plan = self._plan(request)
-        plan, earlier = state.plan, state.counted
-        endpoint = plan.endpoint
-        if self._request_identifier is not None:
-            endpoint = unless_static(self.identify_request())
-        try:
-            if not endpoint or (self._request_filters and self._is_filtered_out()):
-                return None
-            checks = plan.fixed.get(stack)
-            if checks is None:
-                checks = plan.checks(stack)
-            if self._has_meta and plan.checks_meta_limits:
-                self._check_meta(state, request, endpoint, checks)
-            counted = self._count(
-                checks, request, request.method, endpoint, earlier, self._fail_on_first_breach
-            )
-        except RateLimitExceeded:
-            raise
-        except Exception:
-            if self._swallow("check the rate limits"):
-                return None
-            raise
-        if counted:
-            state.latest = counted
-            state.counted = [*earlier, *counted] if earlier else counted
-            for result in counted:
-                if result.breached:
-                    self._refuse(plan, request, endpoint, [it for it in counted if it.breached])
-        return None
+    def _custom_endpoint(self) -> str:
+        return unless_static(self.identify_request())
+
+    def _swallow_check_error(self, error: Exception) -> bool:
+        return not isinstance(error, RateLimitExceeded) and super()._swallow_check_error(error)
+
+    @staticmethod
+    def _reported(results: Sequence[CheckResult]) -> CheckResult:
+        """Picks the result that the headers describe. `results` go from the shortest rule up.
+
+        It is the longest rule that refused. If none did, it is the route's own shortest rule, or
+        the shortest shared rule if the route has none.
+        """
+        breached = [result for result in results if result.breached]
+        return breached[-1] if breached else min(results, key=lambda result: result.check.shared)
 
     def _check_meta(
-        self, state: _RequestState, request: flask.Request, endpoint: str, checks: Iterable[Check]
+        self, state: RequestState, request: flask.Request, endpoint: str, checks: Iterable[Check]
     ) -> None:
+        """Raises if the client has used up a meta limit."""
+        if not state.plan.checks_meta_limits:
+            return
         meta = state.plan.meta_checks(checks)
-        tested = self._count(meta, request, request.method, endpoint, (), spend=False, is_meta=True)
+        tested = run_meta_checks(self, meta, request, endpoint, spend=False)
         if tested and (last := tested[-1]).breached:
             state.latest = [last]
             raise RateLimitExceeded(last.check, self._response(self._on_meta_breach, [last]))
 
     def _refuse(
-        self, plan: Plan, request: flask.Request, endpoint: str, breached: list[CheckResult]
-    ) -> None:
+        self, plan: Plan, request: flask.Request, endpoint: str, results: list[CheckResult]
+    ) -> NoReturn:
+        breached = [result for result in results if result.breached]
         response = self._response(self._on_breach, breached)
         try:
             meta = plan.meta_checks(result.check for result in breached)
-            self._count(meta, request, request.method, endpoint, (), False, is_meta=True)
-        except Exception:
-            if not self._swallow("count a refusal"):
+            run_meta_checks(self, meta, request, endpoint, spend=True)
+        except Exception as error:
+            if not self._swallow(error, "count a refusal"):
                 raise
         raise RateLimitExceeded(breached[0].check, response)
 
@@ -393,13 +354,13 @@ class Limiter(Engine):
                     response = result if isinstance(result, Response) else response
         return response
 
-    def _deduct(self, counted: Iterable[CheckResult], response: Response) -> None:
-        for result in counted:
+    def _deduct(self, state: RequestState, response: Response) -> None:
+        for result in state.counted or ():
             try:
                 if (when := result.check.deduct_when) and plain(when(response)):
                     self._charge(result)
-            except Exception:
-                if not self._swallow("deduct from a rate limit"):
+            except Exception as error:
+                if not self._swallow(error, "deduct from a rate limit"):
                     raise
 
     def _address(self, request: flask.Request) -> str:

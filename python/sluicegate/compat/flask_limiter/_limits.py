@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from sluicegate.compat._native import enforce_flask_stack
+
 from .._web.declared import Declared, Stack, check_plain
 from .util import _address_of, _current_request, get_remote_address
 
@@ -110,7 +112,7 @@ class RouteLimit(Limit):
 
     def __enter__(self) -> None:
         if self.limiter.enabled:
-            self.limiter._enforce(Stack(self._declared), _current_request())
+            enforce_flask_stack(self.limiter, Stack(self._declared), _current_request())
 
     def __exit__(self, *exc_info: object) -> None:
         return None

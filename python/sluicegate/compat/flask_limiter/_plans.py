@@ -77,13 +77,13 @@ class Plan:
         own = [] if self._own_are_exempt else checks_of(limits, None)
         return _by_unit(self._with_inherited(own))
 
-    def meta_checks(self, checks: Iterable[Check]) -> Sequence[Check]:
+    def meta_checks(self, checks: Iterable[Check]) -> list[Check]:
         """The limiter's meta limits, and those that go with `checks`."""
         limits = self._meta
         for check in checks:
             if check.meta_limits:
                 limits = [*limits, *check.meta_limits]
-        return checks_of(dict.fromkeys(limits), None) if limits else ()
+        return checks_of(dict.fromkeys(limits), None) if limits else []
 
     def _note_helper(self, limits: Sequence[Declared]) -> None:
         """A limit that is first seen inside a view replaces its defaults from the next request."""

@@ -12,6 +12,8 @@ from flask.cli import with_appcontext
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import RequestRedirect
 
+from sluicegate.compat._native import identifiers_for
+
 from .._web.declared import Check, checks_of
 from ..limits.storage import MemoryStorage
 from ._plans import Plan, is_static
@@ -124,7 +126,7 @@ def _show(
             for verb, check in found:
                 line = f"{check.limit} ({verb})" if check.per_method else str(check.limit)
                 if key:
-                    args = limiter._identifiers(check, key, None, verb, name)
+                    args = identifiers_for(limiter, check, key, verb, name)
                     line += f": {act(limiter, check, args)}"
                 lines.append(line)
             *firsts, last = dict.fromkeys(lines) or ["Exempt"]

@@ -1,4 +1,4 @@
-"""All that we know of how Starlette and FastAPI hold endpoints and call them."""
+"""How Starlette and FastAPI hold endpoints and call them."""
 
 from __future__ import annotations
 
@@ -12,37 +12,60 @@ from typing import Annotated, Any, get_args, get_origin
 
 from starlette.applications import Starlette
 from starlette.responses import Response
-from starlette.routing import Match, Route, Router, request_response
+from starlette.routing import Match, Route, Router, compile_path, request_response
 from starlette.types import Scope
 
-_PLAIN = {"starlette.routing", "fastapi.routing"}
-"""A route class from here matches by its pattern and methods alone, which are quicker to try."""
+from sluicegate.compat._native import is_built_in_route, search_routes
 
 ADDED_RESPONSE = "sluicegate_response"
 """If an endpoint has no response parameter, we add this one so that FastAPI passes it."""
 
 
-def endpoint_for(routes: Sequence[Any], scope: Scope) -> Any:
-    """The endpoint that will serve a request, through included routers and mounts."""
-    path = None if scope.get("root_path") else scope["path"]
-    for route in routes:
-        if path and type(route).__module__ in _PLAIN and getattr(route, "path_regex", None):
-            if not route.path_regex.match(path):
-                continue
-            if scope["method"] in (getattr(route, "methods", None) or ()):
-                return route.endpoint
-        elif hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
-            if (found := endpoint_for(route.effective_route_contexts(), scope)) is not None:
-                return found
-            continue
+class RouteIndex:
+    """An app's routes by the first segment of their paths, so that a request tries only a few.
+
+    The native `endpoint_for` reads it, and calls `build` whenever the app's routes have changed.
+    """
+
+    def __init__(self) -> None:
+        self.build([])
+
+    def build(self, routes: Sequence[Any]) -> None:
+        routes, for_any_path = [*routes], list[Any]()
+        by_segment: dict[str, list[Any]] = {}
+        for route in routes:
+            if (segment := _first_segment(route)) is not None:
+                by_segment.setdefault(segment, [*for_any_path]).append(route)
+            else:
+                for candidates in (for_any_path, *by_segment.values()):
+                    candidates.append(route)
+        # `routes` is set last, so that another thread never takes an old index for a new one.
+        self.by_segment, self.for_any_path, self.routes = by_segment, for_any_path, routes
+
+    def ask(self, route: Any, scope: Scope, path: str | None) -> tuple[bool, Any]:
+        """Whether a route, an included router or a mount takes the request, and its endpoint."""
+        if hasattr(route, "effective_route_contexts"):  # A router, in FastAPI 0.137 and later.
+            found = search_routes(self, route.effective_route_contexts(), scope, path)
+            return found is not None, found
         match, inner = route.matches(scope)
-        if match is Match.FULL:
-            route = getattr(route, "starlette_route", None) or route
-            if not hasattr(route, "routes"):
-                return inner.get("endpoint")
-            has_own_limiter = hasattr(getattr(route.app, "state", None), "limiter")
-            return None if has_own_limiter else endpoint_for(route.routes, {**scope, **inner})
-    return None
+        if match is not Match.FULL:
+            return False, None
+        route = getattr(route, "starlette_route", None) or route
+        if not hasattr(route, "routes"):
+            return True, inner.get("endpoint")
+        if hasattr(getattr(route.app, "state", None), "limiter"):  # It limits its own routes.
+            return True, None
+        return True, search_routes(self, route.routes, {**scope, **inner}, None)
+
+
+def _first_segment(route: Any) -> str | None:
+    """The text between the first two slashes of every path that the route matches, if fixed."""
+    path, regex = getattr(route, "path", None), getattr(route, "path_regex", None)
+    if not (is_built_in_route(route) and isinstance(route, Route) and path):
+        return None
+    segment = path[1:].partition("/")[0]
+    # Some apps replace a route's pattern, for example to ignore case.
+    return segment if "{" not in segment and regex == compile_path(path)[0] else None
 
 
 def endpoints_before(routes: Sequence[Any], endpoint: object) -> Iterator[object]:

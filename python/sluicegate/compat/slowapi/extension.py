@@ -8,8 +8,9 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from email.utils import formatdate
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from starlette.config import Config
 from starlette.datastructures import MutableHeaders
@@ -17,12 +18,13 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 
 from sluicegate._gate.limit import is_async
+from sluicegate.compat._native import CheckResult, add_headers, enforce_slowapi_limits
 
 from .._web.declared import Check, Declared, Stack, all_fixed, checks_of
 from .._web.engine import MAX_BACKEND_CHECKS, Engine, HeaderSource, RuleAndKey
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
-from ..limits.storage._stores import call_storage
+from ..limits.storage._stores import call_on_thread, call_storage
 from ._endpoints import (
     ADDED_RESPONSE,
     endpoints_before,
@@ -72,7 +74,8 @@ class HEADERS:
     RESET, REMAINING, LIMIT, RETRY_AFTER = range(1, 5)
 
 
-class _Plan(NamedTuple):
+@dataclass(slots=True)
+class _Plan:
     """What the middleware knows of an endpoint."""
 
     version: int
@@ -240,17 +243,17 @@ class Limiter(Engine):
                     "parameter `request` must be an instance of starlette.requests.Request"
                 )
             if not self._auto_check:
-                return _current_limit(request.scope)
+                return self._current_limit(request.scope)
             if stack.version != self._decorations.version:
                 self._compile(stack, wrapper)
             if stack.is_exempt:
                 return None
-            return self._enforce(request, label, stack.checks, stack.limits)
+            return enforce_slowapi_limits(self, request, label, stack.checks, stack.limits)
 
         def write_headers(source: HeaderSource, result: object, injected: object) -> None:
             response = result if isinstance(result, Response) else injected
             if isinstance(response, Response):
-                self._add_headers(response.raw_headers, source)
+                add_headers(self, response.raw_headers, source)
             elif response_name is not None:
                 raise TypeError(
                     "parameter `response` must be an instance of starlette.responses.Response"
@@ -260,10 +263,10 @@ class Limiter(Engine):
             injected = (
                 kwargs.pop(response_key, None) if adds_parameter else kwargs.get(response_key)
             )
-            source = admit(args, kwargs) if self.enabled else None
+            source = call_on_thread(admit, args, kwargs) if self.enabled else None
             result = view(*args, **kwargs)
             if source is not None and self._headers_enabled:
-                write_headers(source, result, injected)
+                call_on_thread(write_headers, source, result, injected)
             return result
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
@@ -320,8 +323,10 @@ class Limiter(Engine):
         if plan.is_exempt:
             return None
         if in_middleware:
-            return self._enforce(request, plan.label, plan.early_checks, plan.early_limits)
-        return self._enforce(request, plan.label, None, plan.limits)
+            return enforce_slowapi_limits(
+                self, request, plan.label, plan.early_checks, plan.early_limits
+            )
+        return enforce_slowapi_limits(self, request, plan.label, None, plan.limits)
 
     def _plan(self, endpoint: Any, routes: Sequence[Any]) -> _Plan:
         decorations = self._decorations
@@ -344,64 +349,35 @@ class Limiter(Engine):
         )
         return plan
 
-    def _enforce(
-        self,
-        request: HTTPConnection,
-        label: str,
-        checks: Sequence[Check] | None,
-        limits: Sequence[Declared] | None,
-    ) -> HeaderSource | None:
-        """Returns what the headers are about. `checks` are those for `limits`, if fixed."""
-        scope = request.scope
-        state = scope.get("state") or scope.setdefault("state", {})
-        earlier = scope.get(self._state_key, ())
-        if not earlier:
-            state["view_rate_limit"] = None
-        try:
-            if self._request_filters and self._is_filtered_out():
-                return None
-            if checks is None:
-                checks = self._checks_with(limits, request)
-            endpoint = scope["path"] if self._key_style == "url" else label
-            counted = self._count(checks, request, scope.get("method", "GET"), endpoint, earlier)
-        except Exception:
-            if self._swallow("check the rate limits"):
-                return None
-            raise
-        # The list is always a new one, so the middleware can see that a wrapper ran after it.
-        every = scope[self._state_key] = [*earlier, *counted] if earlier else counted
-        if not counted:
-            return _current_limit(scope) if earlier else None
-        reported = counted[-1]
-        if not reported.breached and len(every) > 1:
-            reported = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
-        state["view_rate_limit"] = reported.limit, reported.request_args
-        if reported.breached:
-            refusal = RateLimitExceeded(reported.check)
-            refusal._limiter = self
-            raise refusal
-        return reported
+    @staticmethod
+    def _shortest(results: Sequence[CheckResult]) -> CheckResult:
+        return min(results, key=lambda result: result.limit.GRANULARITY.seconds)
+
+    @staticmethod
+    def _current_limit(scope: Mapping[str, Any]) -> RuleAndKey | None:
+        current = scope.get("state", {}).get("view_rate_limit")
+        return RuleAndKey(*current) if current else None
+
+    def _refusal(self, check: Check) -> RateLimitExceeded:
+        refusal = RateLimitExceeded(check)
+        refusal._limiter = self
+        return refusal
 
     def _inject_headers(self, response: Response, current_limit: CurrentLimit) -> Response:
         """For handlers of the user's own. `current_limit` is `request.state.view_rate_limit`."""
-        self._add_headers(
-            response.raw_headers, RuleAndKey(*current_limit) if current_limit else None
+        add_headers(
+            self, response.raw_headers, RuleAndKey(*current_limit) if current_limit else None
         )
         return response
 
     def _inject_asgi_headers(
         self, headers: MutableHeaders, current_limit: CurrentLimit
     ) -> MutableHeaders:
-        self._add_headers(headers.raw, RuleAndKey(*current_limit) if current_limit else None)
+        add_headers(self, headers.raw, RuleAndKey(*current_limit) if current_limit else None)
         return headers
 
     def _address(self, request: HTTPConnection) -> str:
         return get_remote_address(request)
-
-
-def _current_limit(scope: Mapping[str, Any]) -> RuleAndKey | None:
-    current = scope.get("state", {}).get("view_rate_limit")
-    return RuleAndKey(*current) if current else None
 
 
 def _label(endpoint: Any) -> str:

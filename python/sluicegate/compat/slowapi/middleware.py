@@ -2,63 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from functools import cached_property
 from typing import Any, cast
 
+from starlette.datastructures import State
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluicegate._gate.limit import is_async
+from sluicegate.compat._native import SendWithHeaders, add_headers, endpoint_for
 
-from .._web.engine import HeaderSource
+from .._web.engine import Engine, HeaderSource
 from ..limits.storage._stores import call_storage
-from ._endpoints import endpoint_for
+from ._endpoints import RouteIndex
 from .errors import RateLimitExceeded
 from .extension import Limiter, _rate_limit_exceeded_handler
 
 
-class SlowAPIASGIMiddleware:
+class _FindsEndpoints:
+    @cached_property
+    def _routes(self) -> RouteIndex:
+        """It is made at first use, because a user's subclass may not call our `__init__`."""
+        return RouteIndex()
+
+
+class SlowAPIASGIMiddleware(_FindsEndpoints):
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        limiter: Limiter = scope["app"].state.limiter
+        state = scope["app"].state
+        # `state.limiter` is several times slower, as it reaches `__getattr__` by an exception.
+        limiter: Limiter = (type(state) is State and state._state.get("limiter")) or state.limiter
+        if not (limiter.enabled and limiter._auto_check):
+            return await self.app(scope, receive, send)
         request, storage = Request(scope, receive), limiter._storage
         try:
-            if storage._may_block:
-                source = await call_storage(storage, _check, limiter, request)
+            if (endpoint := endpoint_for(self._routes, scope)) is None:
+                source = None
+            elif storage._may_block:
+                source = await call_storage(
+                    storage, limiter._check_request_limit, request, endpoint
+                )
             else:
-                source = _check(limiter, request)
+                source = limiter._check_request_limit(request, endpoint)
         except Exception as error:
             return await (await _handle(limiter, request, error))(scope, receive, send)
-        if source is None or not limiter._headers_enabled:
-            return await self.app(scope, receive, send)
-        counted = scope.get(limiter._state_key)
-
-        def send_with_headers(message: Message) -> Awaitable[None]:
-            if (
-                message["type"] == "http.response.start"
-                and scope.get(limiter._state_key) is counted
-            ):
-                # The app may send the same message again, to another client.
-                message = {**message, "headers": [*(message.get("headers") or ())]}
-                if storage._may_block:
-                    return send_later(message)
-                limiter._add_headers(message["headers"], source)
-            return send(message)
-
-        async def send_later(message: Message) -> None:
-            await call_storage(storage, limiter._add_headers, message["headers"], source)
-            await send(message)
-
-        return await self.app(scope, receive, send_with_headers)
+        if source is not None and limiter._headers_enabled:
+            send_later = _send_later if storage._may_block else None
+            send = SendWithHeaders(limiter, scope, send, source, send_later)
+        return await self.app(scope, receive, send)
 
 
-class SlowAPIMiddleware(BaseHTTPMiddleware):
+class SlowAPIMiddleware(_FindsEndpoints, BaseHTTPMiddleware):
     """It works as `SlowAPIASGIMiddleware`, which is faster, unless `dispatch` is replaced."""
 
     def __init__(self, app: ASGIApp, dispatch: Any = None) -> None:
@@ -71,25 +71,24 @@ class SlowAPIMiddleware(BaseHTTPMiddleware):
 
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         limiter: Limiter = request.app.state.limiter
+        if not (limiter.enabled and limiter._auto_check):
+            return await call_next(request)
+        source, check = None, limiter._check_request_limit
         try:
-            source = await call_storage(limiter._storage, _check, limiter, request)
+            if (endpoint := endpoint_for(self._routes, request.scope)) is not None:
+                source = await call_storage(limiter._storage, check, request, endpoint)
         except Exception as error:
             return await _handle(limiter, request, error)
         counted = request.scope.get(limiter._state_key)
         response = await call_next(request)
         if request.scope.get(limiter._state_key) is counted:
-            await call_storage(limiter._storage, limiter._add_headers, response.raw_headers, source)
+            await call_storage(limiter._storage, add_headers, limiter, response.raw_headers, source)
         return response
 
 
-def _check(limiter: Limiter, request: Request) -> HeaderSource | None:
-    if not (limiter.enabled and limiter._auto_check):
-        return None
-    scope = request.scope
-    endpoint = endpoint_for(routes := scope["app"].routes, scope)
-    if endpoint is None and scope["method"] == "HEAD":  # FastAPI may serve it from a GET route.
-        endpoint = endpoint_for(routes, {**scope, "method": "GET"})
-    return None if endpoint is None else limiter._check_request_limit(request, endpoint)
+async def _send_later(limiter: Engine, source: HeaderSource, send: Send, message: Message) -> None:
+    await call_storage(limiter._storage, add_headers, limiter, message["headers"], source)
+    await send(message)
 
 
 async def _handle(limiter: Limiter, request: Request, error: Exception) -> Response:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple, TypeVar
 
 from sluicegate._gate.storage import Space
@@ -75,5 +77,16 @@ async def call_storage(
 ) -> Result:
     """Does `work`, which uses a sync storage, without holding up the event loop."""
     if storage._may_block and asyncio._get_running_loop():
-        return await asyncio.to_thread(work, *args, **kwargs)
+        return await asyncio.to_thread(call_on_thread, partial(work, *args, **kwargs))
     return work(*args, **kwargs)
+
+
+def call_on_thread(work: Callable[..., Result], *args: Any, frames: int = 5) -> Result:
+    """Calls `work` from a worker thread, in such a way that it sees a faked clock.
+
+    freezegun gives the real time if one of the five nearest callers is in `threading`. Native code
+    has no frames, so while the clock is faked this function adds enough of its own.
+    """
+    if frames > 1 and not isinstance(time.time, BuiltinFunctionType):
+        return call_on_thread(work, *args, frames=frames - 1)
+    return work(*args)
