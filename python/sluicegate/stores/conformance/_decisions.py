@@ -20,6 +20,7 @@ from sluicegate import (
     SlidingWindowLog,
     TokenBucket,
 )
+from sluicegate.stores.conformance._model import Model as _Model
 
 ALGORITHMS = [
     "sliding-log",
@@ -241,18 +242,22 @@ def test_a_step_back_neither_frees_nor_locks_out(algorithm: str, store: object, 
         "900/calendar week; 2000/2 months",
     ],
 )
-def test_every_store_agrees_with_private_memory(
+def test_every_store_agrees_with_the_model_and_with_private_memory(
     algorithm: str, rate: str, options: dict[str, Any], clock: ManualClock
 ) -> None:
     clock.advance(1_700_000_000)
     limiter = Limiter(rate, algorithm=algorithm, **options)
-    model = Limiter(rate, algorithm=algorithm, clock=clock)
+    in_memory = Limiter(rate, algorithm=algorithm, clock=clock)
+    model = _Model(rate, algorithm, clock)
     chance = random.Random(2)
     for _ in range(2500):
         clock.advance(chance.choice([0, 0.001, 0.02, 0.02, 0.03]) * chance.choice([1] * 99 + [300]))
         call = chance.choice(["decide"] * 9 + ["peek"])
         cost, key = chance.choice([1] * 9 + [0, 2, 4]), chance.choice("aaaaaaab")
-        assert getattr(limiter, call)(cost, key) == getattr(model, call)(cost, key)
+        decision = getattr(limiter, call)(cost, key)
+        model.check(decision, cost, key, spends=call == "decide")
+        # The model leaves a merged log some latitude, but all stores must merge alike.
+        assert decision == getattr(in_memory, call)(cost, key)
 
 
 @pytest.mark.parametrize("release_gil", [True, False])
@@ -285,12 +290,15 @@ def test_every_store_agrees_on_huge_numbers_and_a_clock_that_jumps(
     algorithm: str, rate: str, options: dict[str, Any], clock: ManualClock
 ) -> None:
     limiter = Limiter(rate, algorithm=algorithm, **options)
-    model = Limiter(rate, algorithm=algorithm, clock=clock)
+    in_memory = Limiter(rate, algorithm=algorithm, clock=clock)
+    model = _Model(rate, algorithm, clock)
     chance = random.Random(4)
     for _ in range(300):
         clock.advance(chance.choice([0.000001, 1.1, 3601, 86400 * 9.3]) * chance.random())
-        cost = chance.randint(0, model.peek().limit // chance.choice([1, 50]) + 1)
-        assert limiter.decide(cost) == model.decide(cost)
+        cost = chance.randint(0, in_memory.peek().limit // chance.choice([1, 50]) + 1)
+        decision = limiter.decide(cost)
+        model.check(decision, cost)
+        assert decision == in_memory.decide(cost)
         clock.advance(-chance.choice([0, 0, 0, 0.000002]))
 
 
