@@ -319,6 +319,19 @@ def test_an_outage_is_met_as_configured_and_ends(options, while_down, fake_time)
     assert statuses(app) == [200, 200, 429]
 
 
+def test_a_swallowed_error_is_logged_with_its_traceback_and_an_exit_is_not_swallowed(caplog):
+    def failing_key():
+        raise errors.pop()
+
+    errors = [SystemExit(), OSError("no key")]
+    app, _ = make(key_func=failing_key, default_limits=["1/hour"], swallow_errors=True)
+    app.get("/")(lambda: "ok")
+    assert statuses(app, times=1) == [200]
+    assert "in failing_key" in caplog.text and "OSError: no key" in caplog.text
+    with pytest.raises(SystemExit):
+        statuses(app, times=1)
+
+
 def test_the_command_shows_and_clears_usage():
     app, limiter = make(application_limits=["9/hour"], key_prefix="app")
     app.get("/", endpoint="home")(limiter.limit("2/hour", per_method=True)(lambda: "ok"))

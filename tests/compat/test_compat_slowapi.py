@@ -234,6 +234,15 @@ def test_a_stream_is_whole_and_an_async_handler_is_used(middleware):
     assert (second.status_code, second.text) == (503, "1 per 1 hour")
 
 
+@pytest.mark.parametrize("middleware", [SlowAPIMiddleware, SlowAPIASGIMiddleware])
+def test_a_response_that_is_sent_again_gets_one_set_of_headers(middleware):
+    app, _ = make(middleware, Starlette(), default_limits=["9/hour"], headers_enabled=True)
+    response = PlainTextResponse("ok")
+    app.add_route("/", lambda request: response)
+    seen = [TestClient(app).get("/").headers.get_list(FIELDS[1]) for _ in range(2)]
+    assert seen == [["8"], ["7"]]
+
+
 def answer():
     return 42
 

@@ -189,7 +189,7 @@ class Engine:
     def _swallow(self, error: Exception, doing: str) -> bool:
         """Whether the request may go on after the error."""
         if self._swallow_errors:
-            self.logger.error("failed to %s; swallowing the error", doing, exc_info=error)
+            self.logger.exception("failed to %s; swallowing the error", doing, exc_info=error)
         return self._swallow_errors
 
     def _read_figures(self, source: HeaderSource) -> tuple[int, tuple[float, int]] | None:

@@ -224,7 +224,7 @@ class Limiter(Engine):
 
     @property
     def current_limit(self) -> RequestLimit | None:
-        """The limit that this request's headers are source."""
+        """The limit that this request's headers describe."""
         state: RequestState | None = _current_request().__dict__.get(self._state_key)
         return RequestLimit(self, self._reported(state.latest)) if state and state.latest else None
 

@@ -23,7 +23,7 @@ from .extension import Limiter, _rate_limit_exceeded_handler
 
 class _FindsEndpoints:
     @cached_property
-    def _routes(self) -> RouteIndex:
+    def _route_index(self) -> RouteIndex:
         """It is made at first use, because a user's subclass may not call our `__init__`."""
         return RouteIndex()
 
@@ -42,7 +42,7 @@ class SlowAPIASGIMiddleware(_FindsEndpoints):
             return await self.app(scope, receive, send)
         request, storage = Request(scope, receive), limiter._storage
         try:
-            if (endpoint := endpoint_for(self._routes, scope)) is None:
+            if (endpoint := endpoint_for(self._route_index, scope)) is None:
                 source = None
             elif storage._may_block:
                 source = await call_storage(
@@ -75,7 +75,7 @@ class SlowAPIMiddleware(_FindsEndpoints, BaseHTTPMiddleware):
             return await call_next(request)
         source, check = None, limiter._check_request_limit
         try:
-            if (endpoint := endpoint_for(self._routes, request.scope)) is not None:
+            if (endpoint := endpoint_for(self._route_index, request.scope)) is not None:
                 source = await call_storage(limiter._storage, check, request, endpoint)
         except Exception as error:
             return await _handle(limiter, request, error)
