@@ -13,6 +13,7 @@ from sluicegate.compat.slowapi._endpoints import RouteIndex
 
 __all__ = [
     "Allowance",
+    "CheckOptions",
     "CheckResult",
     "ClockedStore",
     "Consumer",
@@ -108,6 +109,10 @@ class HeaderWriter:
         read_retry: Callable[[str, float], int],
         write_date: Callable[[float], str] | None,
     ) -> Self: ...
+
+@final
+class CheckOptions:
+    def __new__(cls, check: Check) -> Self: ...
 
 @final
 class CheckResult:

@@ -15,6 +15,49 @@ use crate::python::args::whole;
 pub type Object<'py> = Bound<'py, PyAny>;
 type Identifiers<'py> = SmallVec<[Object<'py>; 4]>;
 
+/// What each request needs of a `Check`. One object is faster to read than so many attributes.
+#[pyclass(frozen, module = "sluicegate.compat._native")]
+pub struct CheckOptions {
+    limit: Py<PyAny>,
+    key_func: Py<PyAny>,
+    scope: Option<Py<PyAny>>,
+    exempt_when: Option<Py<PyAny>>,
+    deduct_when: Option<Py<PyAny>>,
+    cost: Py<PyAny>,
+    has_methods: bool,
+    per_method: bool,
+    shared: bool,
+}
+
+#[pymethods]
+impl CheckOptions {
+    #[new]
+    fn new(check: &Object<'_>) -> PyResult<Self> {
+        Ok(CheckOptions {
+            limit: check.getattr("limit")?.unbind(),
+            key_func: check.getattr("key_func")?.unbind(),
+            scope: check.getattr("scope")?.extract()?,
+            exempt_when: check.getattr("exempt_when")?.extract()?,
+            deduct_when: check.getattr("deduct_when")?.extract()?,
+            cost: check.getattr("cost")?.unbind(),
+            has_methods: !check.getattr("methods")?.is_none(),
+            per_method: check.getattr("per_method")?.is_truthy()?,
+            shared: check.getattr("shared")?.is_truthy()?,
+        })
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        [&self.limit, &self.key_func, &self.cost]
+            .into_iter()
+            .chain([&self.scope, &self.exempt_when, &self.deduct_when].into_iter().flatten())
+            .try_for_each(|object| visit.call(object))
+    }
+}
+
+fn options_of<'py>(check: &Object<'py>) -> PyResult<Bound<'py, CheckOptions>> {
+    Ok(check.getattr(intern!(check.py(), "_options"))?.cast_into_exact()?)
+}
+
 /// The result of one check for one request.
 #[pyclass(frozen, module = "sluicegate.compat._native")]
 pub struct CheckResult {
@@ -65,7 +108,9 @@ pub fn identifiers_for<'py>(
     endpoint: &Object<'py>,
 ) -> PyResult<Vec<Object<'py>>> {
     let request = &engine.py().None().into_bound(engine.py());
-    Ok(Run::new(engine, request, method, endpoint).identifiers(check, key)?.into_vec())
+    Ok(Run::new(engine, request, method, endpoint)
+        .identifiers(options_of(check)?.get(), key)?
+        .into_vec())
 }
 
 /// Returns a request's earlier results, followed by its latest.
@@ -112,16 +157,18 @@ impl<'a, 'py> Run<'a, 'py> {
         };
         let results = PyList::empty(py);
         for check in in_force {
-            if !self.is_covered_by(&check)? {
+            let options = options_of(&check)?;
+            let options = options.get();
+            if !self.is_covered_by(&check, options)? {
                 continue;
             }
-            let key = check.getattr(intern!(py, "key_func"))?.call1((request,))?;
-            let (identifiers, cost) = (self.identifiers(&check, &key)?, self.cost(&check)?);
-            if earlier.map_or(Ok(false), |it| is_charged(it, &check, &identifiers, cost))? {
+            let key = options.key_func.bind(py).call1((request,))?;
+            let (identifiers, cost) = (self.identifiers(options, &key)?, self.cost(options)?);
+            if earlier.map_or(Ok(false), |it| is_charged(it, options, &identifiers, cost))? {
                 continue;
             }
-            let spend = self.spend && check.getattr(intern!(py, "deduct_when"))?.is_none();
-            let result = match run_check(&strategy, check, &identifiers, cost, spend) {
+            let spend = self.spend && options.deduct_when.is_none();
+            let result = match run_check(&strategy, check, options, &identifiers, cost, spend) {
                 Ok(result) => Bound::new(py, result)?,
                 Err(error) if fails_over(engine, &strategy, &error)? => {
                     return self.all(checks, earlier);
@@ -141,19 +188,19 @@ impl<'a, 'py> Run<'a, 'py> {
         Ok(results)
     }
 
-    fn is_covered_by(&self, check: &Object<'py>) -> PyResult<bool> {
+    fn is_covered_by(&self, check: &Object<'py>, options: &CheckOptions) -> PyResult<bool> {
         let py = check.py();
-        if !check.getattr(intern!(py, "methods"))?.is_none()
+        if options.has_methods
             && !check.call_method1(intern!(py, "covers"), (self.method,))?.is_truthy()?
         {
             return Ok(false);
         }
-        let exempt_when = check.getattr(intern!(py, "exempt_when"))?;
-        Ok(exempt_when.is_none() || !plain(exempt_when.call1((self.request,))?)?.is_truthy()?)
+        let Some(exempt_when) = &options.exempt_when else { return Ok(true) };
+        Ok(!plain(exempt_when.bind(py).call1((self.request,))?)?.is_truthy()?)
     }
 
-    fn identifiers(&self, check: &Object<'py>, key: &Object<'py>) -> PyResult<Identifiers<'py>> {
-        let (py, scope) = (check.py(), self.scope(check)?);
+    fn identifiers(&self, options: &CheckOptions, key: &Object<'py>) -> PyResult<Identifiers<'py>> {
+        let (py, scope) = (key.py(), self.scope(options)?);
         let prefix = self.engine.getattr(intern!(py, "_key_prefix"))?;
         if is_missing(key)? {
             // The address is used instead. The empty part keeps it apart from any real key.
@@ -166,29 +213,29 @@ impl<'a, 'py> Run<'a, 'py> {
         })
     }
 
-    fn scope(&self, check: &Object<'py>) -> PyResult<Object<'py>> {
-        let py = check.py();
+    fn scope(&self, options: &CheckOptions) -> PyResult<Object<'py>> {
+        let py = self.engine.py();
         let join = |left: &Object<'py>, right: &Object<'py>| {
             intern!(py, "{}:{}").call_method1(intern!(py, "format"), (left, right))
         };
-        let mut scope = check.getattr(intern!(py, "scope"))?;
-        if scope.is_callable() {
-            scope = plain(scope.call1((self.request, self.endpoint))?)?;
+        let mut scope = self.endpoint.clone();
+        if let Some(own) = &options.scope {
+            let mut own = own.bind(py).clone();
+            if own.is_callable() {
+                own = plain(own.call1((self.request, self.endpoint))?)?;
+            }
+            if !own.is_none() && !own.eq(intern!(py, ""))? {
+                scope = if options.shared { own } else { join(&scope, &own)? };
+            }
         }
-        if scope.is_none() || scope.eq(intern!(py, ""))? {
-            scope = self.endpoint.clone();
-        } else if !check.getattr(intern!(py, "shared"))?.is_truthy()? {
-            scope = join(self.endpoint, &scope)?;
-        }
-        match check.getattr(intern!(py, "per_method"))?.is_truthy()? {
-            true => join(&scope, self.method),
-            false => Ok(scope),
-        }
+        if options.per_method { join(&scope, self.method) } else { Ok(scope) }
     }
 
-    fn cost(&self, check: &Object<'py>) -> PyResult<u64> {
-        let cost = check.getattr(intern!(check.py(), "cost"))?;
-        whole_cost(&if cost.is_callable() { cost.call1((self.request,))? } else { cost })
+    fn cost(&self, options: &CheckOptions) -> PyResult<u64> {
+        match options.cost.bind(self.engine.py()) {
+            cost if cost.is_callable() => whole_cost(&cost.call1((self.request,))?),
+            cost => whole_cost(cost),
+        }
     }
 }
 
@@ -225,18 +272,18 @@ pub fn whole_cost(cost: &Object<'_>) -> PyResult<u64> {
 /// Whether an earlier check of the request made the same charge, and admitted the request.
 fn is_charged(
     earlier: &Bound<'_, PyList>,
-    check: &Object<'_>,
+    options: &CheckOptions,
     identifiers: &[Object<'_>],
     cost: u64,
 ) -> PyResult<bool> {
-    let (py, deduct_when) = (check.py(), intern!(check.py(), "deduct_when"));
+    let py = earlier.py();
     for result in earlier {
         let result = result.cast::<CheckResult>()?.get();
         if !result.breached
             && result.cost == cost
             && result.request_args.bind(py).eq(PyList::new(py, identifiers)?)?
-            && result.limit.bind(py).eq(check.getattr(intern!(py, "limit"))?)?
-            && result.check.bind(py).getattr(deduct_when)?.eq(check.getattr(deduct_when)?)?
+            && result.limit.bind(py).eq(&options.limit)?
+            && result.check.bind(py).getattr(intern!(py, "deduct_when"))?.eq(&options.deduct_when)?
         {
             return Ok(true);
         }
@@ -248,12 +295,13 @@ fn is_charged(
 fn run_check<'py>(
     strategy: &Object<'py>,
     check: Object<'py>,
+    options: &CheckOptions,
     identifiers: &[Object<'py>],
     cost: u64,
     spend: bool,
 ) -> PyResult<CheckResult> {
     let py = strategy.py();
-    let limit = check.getattr(intern!(py, "limit"))?;
+    let limit = options.limit.bind(py).clone();
     let decide = strategy.getattr(if spend { intern!(py, "hit") } else { intern!(py, "test") })?;
     let direct = match strategy.cast::<Strategy>() {
         // A subclass or a mock may have put something else in the method's place.

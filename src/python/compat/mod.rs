@@ -26,6 +26,7 @@ pub fn module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     module.add_class::<flask_limiter::RequestState>()?;
     module.add_class::<slowapi::SendWithHeaders>()?;
     module.add_class::<strategy::Strategy>()?;
+    module.add_class::<check::CheckOptions>()?;
     module.add_class::<check::CheckResult>()?;
     module.add_function(wrap_pyfunction!(counters::sliding_window, &module)?)?;
     module.add_function(wrap_pyfunction!(check::identifiers_for, &module)?)?;

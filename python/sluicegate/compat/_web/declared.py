@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, takewhile
 from typing import Any
 
 from sluicegate._gate.limit import is_async
 from sluicegate._gate.marks import Marker, layers
-from sluicegate.compat._native import plain, whole_cost
+from sluicegate.compat._native import CheckOptions, plain, whole_cost
 
 from ..limits import RateLimitItem, parse_many
 
@@ -23,7 +23,7 @@ _limiter_numbers = count()
 _parse = lru_cache(maxsize=1024)(parse_many)
 
 
-@dataclass(slots=True)
+@dataclass
 class Check:
     """One rule of a limit, with the limit's options. Its callables take the request."""
 
@@ -41,6 +41,18 @@ class Check:
     deduct_when: Callable[[Any], object] | None = None
     on_breach: Callable[[Any], object] | None = None
     meta_limits: Sequence[Declared] = ()
+
+    @cached_property
+    def _options(self) -> CheckOptions:
+        """The native form of the fields. It is made again after one of them changes."""
+        return CheckOptions(self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        vars(self).pop("_options", None)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_options"}
 
     def covers(self, method: str) -> bool:
         return self.methods is None or method.lower() in self.methods
