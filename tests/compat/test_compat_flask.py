@@ -11,6 +11,7 @@ from sluicegate.compat.flask_limiter import ExemptionScope, Limiter
 from sluicegate.compat.flask_limiter.util import get_remote_address
 from sluicegate.compat.limits.errors import ConfigurationError
 from sluicegate.compat.limits.storage import MemoryStorage
+from sluicegate.flask import Gate
 
 FIELDS = ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]
 
@@ -168,6 +169,36 @@ def test_a_view_that_is_also_served_bare_stays_free():
     assert statuses(app) + statuses(app, "/free") == [200, 429, 429, 200, 200, 200]
 
 
+def test_a_limit_on_a_bound_method_stays_with_its_instance():
+    class Page:
+        def view(self):
+            return "ok"
+
+    app, limiter = make()
+    app.add_url_rule("/free", "free", Page().view)
+    limiter.limit("1/hour")(app.get("/")(Page().view))
+    assert statuses(app, "/free") + statuses(app) == [200, 200, 200, 200, 429, 429]
+
+
+def test_an_exemption_does_not_spread_to_a_function_that_other_views_use():
+    def page(text):
+        return text
+
+    app, limiter = make(default_limits=["1/hour"])
+    app.add_url_rule("/free", "free", limiter.exempt(functools.partial(page, "free")))
+    app.add_url_rule("/", "limited", functools.partial(page, "limited"))
+    assert statuses(app, "/free") + statuses(app) == [200, 200, 200, 200, 429, 429]
+
+
+def test_two_limiters_and_a_gate_keep_their_marks_apart():
+    app, limiter = make(default_limits=["1/hour"])
+    other = Limiter(lambda: "other", app=app, default_limits=["2/hour"])
+    gate = Gate(app)
+    app.get("/", endpoint="exempt")(limiter.exempt(lambda: "ok"))
+    app.get("/gate")(gate.limit("1/hour")(other.exempt(limiter.limit("9/hour")(lambda: "ok"))))
+    assert statuses(app) + statuses(app, "/gate") == [200, 200, 429, 200, 429, 429]
+
+
 def test_a_partial_exemption_leaves_the_views_own_limit():
     app, limiter = make(application_limits=["1/hour"])
     exempt = limiter.exempt(flags=ExemptionScope.APPLICATION)
@@ -286,6 +317,19 @@ def test_an_outage_is_met_as_configured_and_ends(options, while_down, fake_time)
     limiter.storage.is_down = False
     fake_time.advance(2)
     assert statuses(app) == [200, 200, 429]
+
+
+def test_a_swallowed_error_is_logged_with_its_traceback_and_an_exit_is_not_swallowed(caplog):
+    def failing_key():
+        raise errors.pop()
+
+    errors = [SystemExit(), OSError("no key")]
+    app, _ = make(key_func=failing_key, default_limits=["1/hour"], swallow_errors=True)
+    app.get("/")(lambda: "ok")
+    assert statuses(app, times=1) == [200]
+    assert "in failing_key" in caplog.text and "OSError: no key" in caplog.text
+    with pytest.raises(SystemExit):
+        statuses(app, times=1)
 
 
 def test_the_command_shows_and_clears_usage():

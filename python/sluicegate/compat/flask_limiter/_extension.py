@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 import flask
@@ -14,9 +14,17 @@ from flask import Blueprint, Flask, Response
 from werkzeug.http import http_date
 
 from sluicegate._gate.limit import is_async
-from sluicegate.compat._native import Tally
+from sluicegate.compat._native import (
+    CheckResult,
+    RequestState,
+    after_flask_request,
+    before_flask_request,
+    enforce_flask_stack,
+    plain,
+    run_meta_checks,
+)
 
-from .._web.declared import Check, Declared, Stack, check_plain, plain
+from .._web.declared import Check, Declared, Stack, check_plain
 from .._web.engine import Engine
 from ..limits.storage import Storage
 from ._limits import ApplicationLimit, Limit, MetaLimit, Rate, RouteLimit, declare_all
@@ -29,21 +37,6 @@ from .util import _current_request, get_remote_address
 
 Target = TypeVar("Target")
 OnBreach = Callable[[RequestLimit], Response | None]
-
-
-class _Visit:
-    """One request's dealings with one limiter."""
-
-    plan: Plan
-    counted: Sequence[Tally] = ()
-    latest: Sequence[Tally] = ()
-    """Those that were checked together most lately."""
-
-
-def _foremost(tallies: Sequence[Tally]) -> Tally:
-    """The longest rule that refused, or else the shortest, and a route's own before a shared."""
-    breached = [tally for tally in tallies if tally.breached]
-    return breached[-1] if breached else min(tallies, key=lambda tally: tally.check.shared)
 
 
 class Limiter(Engine):
@@ -96,14 +89,15 @@ class Limiter(Engine):
         self.initialized = False
         self.logger = logging.getLogger("flask-limiter")
         self._groups: WeakKeyDictionary[Blueprint, Group] = WeakKeyDictionary()
-        self._slot = f"_sluicegate_limiter_{id(self)}"
+        self._state_key = f"_sluicegate_limiter_{id(self)}"
         self._declared: dict[object, Declared] = {}
+        self._request_identifier: Callable[[], str] | None = None
         self._has_warned = self._has_meta = self._has_deductions = False
         if app is not None:
             self.init_app(app)
 
     def _setting(self, app: Flask, name: str, default: Any = None) -> Any:
-        """`name` is one in `ConfigVars`."""
+        """`name` is an attribute of `ConfigVars`. An argument wins over the app's config."""
         given = self._given.get(name)
         if given is None or given in ("", [], ()):
             return app.config.get(getattr(ConfigVars, name), default)
@@ -154,7 +148,7 @@ class Limiter(Engine):
             app.cli.add_command(cli)
 
     def _note_features(self, limit: Declared) -> None:
-        """Requests skip the steps for what no limit uses."""
+        """Records which features are in use, so that requests can skip the others."""
         self._has_meta |= bool(limit.options.meta_limits)
         self._has_deductions |= limit.options.deduct_when is not None
 
@@ -230,19 +224,19 @@ class Limiter(Engine):
 
     @property
     def current_limit(self) -> RequestLimit | None:
-        """The limit that this request's headers are about."""
-        visit: _Visit | None = _current_request().__dict__.get(self._slot)
-        return RequestLimit(self, _foremost(visit.latest)) if visit and visit.latest else None
+        """The limit that this request's headers describe."""
+        state: RequestState | None = _current_request().__dict__.get(self._state_key)
+        return RequestLimit(self, self._reported(state.latest)) if state and state.latest else None
 
     @property
     def current_limits(self) -> list[RequestLimit]:
-        """The limits that were checked together most lately in this request, shortest first."""
-        visit = _current_request().__dict__.get(self._slot)
-        return [RequestLimit(self, tally) for tally in visit.latest] if visit else []
+        """The last group of limits that was checked in this request, shortest first."""
+        state = _current_request().__dict__.get(self._state_key)
+        return [RequestLimit(self, result) for result in state.latest or ()] if state else []
 
     def identify_request(self) -> str:
-        """What stands for the endpoint in this request's keys."""
-        identify = self._request_identifier if self.initialized else None
+        """Returns the name that this request's keys use for its endpoint."""
+        identify = self._request_identifier
         return (identify() if identify else _current_request().endpoint) or ""
 
     def _group(self, blueprint: Blueprint) -> Group:
@@ -251,8 +245,7 @@ class Limiter(Engine):
 
     def _apply(self, limit: RouteLimit, target: Any) -> Any:
         if not isinstance(target, Blueprint):
-            late = flask.has_request_context()
-            return self._decorations.add(target, limit._declared, self._wrap, late)
+            return self._decorations.add(target, limit._declared, flask.has_request_context())
         if limit._declared not in (limits := self._group(target).limits):
             limits.append(limit._declared)
         return target
@@ -266,48 +259,36 @@ class Limiter(Engine):
         @functools.wraps(view)
         def limited(*args: Any, **kwargs: Any) -> Any:
             if self.enabled:
-                self._enforce(stack, _current_request())
+                enforce_flask_stack(self, stack, _current_request())
             return call(*args, **kwargs)
 
         return limited
 
     def _hook_into(self, app: Flask) -> None:
-        plans = app.extensions[self._slot] = dict[Any, Plan]()
-        slot, decorations = self._slot, self._decorations
+        plans = app.extensions[self._state_key] = dict[Any, Plan]()
+        decorations = self._decorations
 
         @app.before_request
         def check_limits() -> None:
-            request = _current_request()
-            rule = request.url_rule
-            plan = plans.get(rule and (rule.endpoint, request.method))
-            if plan is None or plan.version != decorations.version:
-                plan = self._plan(request)
-            visit = request.__dict__.setdefault(slot, _Visit())
-            visit.plan = plan
-            if plan.has_early_work and self.enabled:
-                self._enforce(None, request)
+            before_flask_request(self, plans, decorations.version, _current_request())
 
-        def settle_limits(response: Response) -> Response:
-            visit: _Visit | None = _current_request().__dict__.get(slot)
-            if visit is not None and (latest := visit.latest):
-                if self._has_deductions:
-                    self._deduct(visit.counted, response)
-                about = latest[0] if len(latest) == 1 else _foremost(latest)
-                # `Headers.set` would cost more than all the rest of the limiter's work.
-                self._add_headers(response.headers._list, about)
+        # As the app's first hook, ours would run last. A wrapper runs there too, and is faster.
+        inner = None if app.after_request_funcs.get(None) else app.process_response
+
+        def finish_limits(*args: Any) -> Response:
+            response: Response = inner(*args) if inner else args[0]
+            after_flask_request(self, _current_request(), response)
             return response
 
-        if app.after_request_funcs.get(None):
-            app.after_request(settle_limits)
+        if inner:
+            vars(app)["process_response"] = finish_limits
         else:
-            # The first hook runs last, and a wrapper does the same for less.
-            process_response = app.process_response
-            vars(app)["process_response"] = lambda *args: settle_limits(process_response(*args))
+            app.after_request(finish_limits)
 
     def _plan(self, request: flask.Request) -> Plan:
         rule, app = request.url_rule, flask.current_app
         plan = Plan(self, app, rule.endpoint if rule else None, request.method)
-        app.extensions.get(self._slot, {})[rule and (rule.endpoint, request.method)] = plan
+        app.extensions.get(self._state_key, {})[rule and (rule.endpoint, request.method)] = plan
         return plan
 
     def _warn_unattached(self) -> None:
@@ -317,66 +298,49 @@ class Limiter(Engine):
                 "limits are NOT enforced: this Limiter has no app; call limiter.init_app(app)"
             )
 
-    def _enforce(self, stack: Stack | None, request: flask.Request) -> None:
-        """Raises if the request is refused, by these limits or else by those that run early."""
-        visit: _Visit | None = request.__dict__.get(self._slot)
-        if visit is None:
-            if not self.initialized:
-                return self._warn_unattached()
-            visit = request.__dict__[self._slot] = _Visit()
-            visit.plan = self._plan(request)
-        plan, earlier = visit.plan, visit.counted
-        endpoint = plan.endpoint
-        if self._request_identifier is not None:
-            endpoint = unless_static(self.identify_request())
-        try:
-            if not endpoint or (self._request_filters and self._is_let_off()):
-                return None
-            checks = plan.fixed.get(stack)
-            if checks is None:
-                checks = plan.checks(stack)
-            if self._has_meta and plan.obeys_meta:
-                self._check_meta(visit, request, endpoint, checks)
-            counted = self._count(
-                checks, request, request.method, endpoint, earlier, self._fail_on_first_breach
-            )
-        except RateLimitExceeded:
-            raise
-        except Exception:
-            if self._swallow("check the rate limits"):
-                return None
-            raise
-        if counted:
-            visit.latest = counted
-            visit.counted = [*earlier, *counted] if earlier else counted
-            for tally in counted:
-                if tally.breached:
-                    self._refuse(plan, request, endpoint, [it for it in counted if it.breached])
-        return None
+    def _custom_endpoint(self) -> str:
+        return unless_static(self.identify_request())
+
+    def _swallow_check_error(self, error: Exception) -> bool:
+        return not isinstance(error, RateLimitExceeded) and super()._swallow_check_error(error)
+
+    @staticmethod
+    def _reported(results: Sequence[CheckResult]) -> CheckResult:
+        """Picks the result that the headers describe. `results` go from the shortest rule up.
+
+        It is the longest rule that refused. If none did, it is the route's own shortest rule, or
+        the shortest shared rule if the route has none.
+        """
+        breached = [result for result in results if result.breached]
+        return breached[-1] if breached else min(results, key=lambda result: result.check.shared)
 
     def _check_meta(
-        self, visit: _Visit, request: flask.Request, endpoint: str, checks: Iterable[Check]
+        self, state: RequestState, request: flask.Request, endpoint: str, checks: Iterable[Check]
     ) -> None:
-        meta = visit.plan.meta_checks(checks)
-        tested = self._count(meta, request, request.method, endpoint, (), spend=False, is_meta=True)
+        """Raises if the client has used up a meta limit."""
+        if not state.plan.checks_meta_limits:
+            return
+        meta = state.plan.meta_checks(checks)
+        tested = run_meta_checks(self, meta, request, endpoint, spend=False)
         if tested and (last := tested[-1]).breached:
-            visit.latest = [last]
+            state.latest = [last]
             raise RateLimitExceeded(last.check, self._response(self._on_meta_breach, [last]))
 
     def _refuse(
-        self, plan: Plan, request: flask.Request, endpoint: str, breached: list[Tally]
-    ) -> None:
+        self, plan: Plan, request: flask.Request, endpoint: str, results: list[CheckResult]
+    ) -> NoReturn:
+        breached = [result for result in results if result.breached]
         response = self._response(self._on_breach, breached)
         try:
-            meta = plan.meta_checks(tally.check for tally in breached)
-            self._count(meta, request, request.method, endpoint, (), False, is_meta=True)
-        except Exception:
-            if not self._swallow("count a refusal"):
+            meta = plan.meta_checks(result.check for result in breached)
+            run_meta_checks(self, meta, request, endpoint, spend=True)
+        except Exception as error:
+            if not self._swallow(error, "count a refusal"):
                 raise
         raise RateLimitExceeded(breached[0].check, response)
 
-    def _response(self, general: OnBreach | None, breached: list[Tally]) -> Response | None:
-        """Tells the callbacks. The last response that one of them gives is the one to send."""
+    def _response(self, general: OnBreach | None, breached: list[CheckResult]) -> Response | None:
+        """Calls the breach callbacks, and returns the last response that one of them gave."""
         response = None
         for limit in breached:
             for callback in filter(None, dict.fromkeys([general, limit.check.on_breach])):
@@ -390,13 +354,13 @@ class Limiter(Engine):
                     response = result if isinstance(result, Response) else response
         return response
 
-    def _deduct(self, counted: Iterable[Tally], response: Response) -> None:
-        for tally in counted:
+    def _deduct(self, state: RequestState, response: Response) -> None:
+        for result in state.counted or ():
             try:
-                if (when := tally.check.deduct_when) and plain(when(response)):
-                    self._charge(tally)
-            except Exception:
-                if not self._swallow("deduct from a rate limit"):
+                if (when := result.check.deduct_when) and plain(when(response)):
+                    self._charge(result)
+            except Exception as error:
+                if not self._swallow(error, "deduct from a rate limit"):
                     raise
 
     def _address(self, request: flask.Request) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from sluicegate.compat._native import enforce_flask_stack
+
 from .._web.declared import Declared, Stack, check_plain
 from .util import _address_of, _current_request, get_remote_address
 
@@ -94,7 +96,7 @@ class RouteLimit(Limit):
 
     @property
     def _declared(self) -> Declared:
-        """Equal limits give the same one, so a limit that is declared again applies once."""
+        """Equal limits share one `Declared`, so a limit that is declared again applies once."""
         known = self.limiter._declared
         options = tuple(tuple(it) if isinstance(it, list) else it for it in vars(self).values())
         if len(known) >= 1024:
@@ -110,7 +112,7 @@ class RouteLimit(Limit):
 
     def __enter__(self) -> None:
         if self.limiter.enabled:
-            self.limiter._enforce(Stack(self._declared), _current_request())
+            enforce_flask_stack(self.limiter, Stack(self._declared), _current_request())
 
     def __exit__(self, *exc_info: object) -> None:
         return None
@@ -133,7 +135,7 @@ def declare_all(
 
 
 def _of_request(option: str, value: Any) -> Any:
-    """The engine passes the request, which on Flask callables find for themselves."""
+    """Adapts a callable to take the request, which Flask-Limiter's callables are not given."""
     if not callable(value):
         return value
     check_plain(option, value)

@@ -8,8 +8,9 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from email.utils import formatdate
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from starlette.config import Config
 from starlette.datastructures import MutableHeaders
@@ -17,13 +18,22 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 
 from sluicegate._gate.limit import is_async
+from sluicegate.compat._native import CheckResult, add_headers, enforce_slowapi_limits
 
 from .._web.declared import Check, Declared, Stack, all_fixed, checks_of
-from .._web.engine import MAX_BACKEND_CHECKS, Engine, Subject, Unread
+from .._web.engine import MAX_BACKEND_CHECKS, Engine, HeaderSource, RuleAndKey
 from ..limits import RateLimitItem
 from ..limits.errors import ConfigurationError
-from ..limits.storage._stores import call_storage
-from . import _endpoints
+from ..limits.storage._stores import call_on_thread, call_storage
+from ._endpoints import (
+    ADDED_RESPONSE,
+    endpoints_before,
+    replace_endpoint,
+    response_parameter,
+    routes_near_caller,
+    signature_of,
+    with_response,
+)
 from .errors import RateLimitExceeded
 from .util import get_remote_address
 from .wrappers import LimitGroup
@@ -64,17 +74,18 @@ class HEADERS:
     RESET, REMAINING, LIMIT, RETRY_AFTER = range(1, 5)
 
 
-class _Plan(NamedTuple):
+@dataclass(slots=True)
+class _Plan:
     """What the middleware knows of an endpoint."""
 
     version: int
     endpoint: object
-    """Kept, so that its `id` is not used again."""
+    """The plan keeps the endpoint alive, so that its `id` is not reused."""
     label: str
     is_exempt: bool
     limits: list[Declared]
     early_limits: list[Declared] | None
-    """Those that no wrapper will enforce, or `None` if a wrapper has them all."""
+    """The limits that no wrapper will enforce, or `None` if wrappers enforce them all."""
     early_checks: list[Check] | None
 
 
@@ -122,7 +133,7 @@ class Limiter(Engine):
         self._key_func, self._key_style, self._auto_check = key_func, key_style, auto_check
         self._key_prefix = key_prefix or setting(C.KEY_PREFIX, "")
         self._swallow_errors = setting(C.SWALLOW_ERRORS, bool(swallow_errors))
-        self._slot = f"sluicegate.limiter.{id(self)}"
+        self._state_key = f"sluicegate.limiter.{id(self)}"
         self._plans: dict[int, _Plan] = {}
 
         def declared(given: Any, name: str, scope: str | None = None) -> list[Declared]:
@@ -197,87 +208,88 @@ class Limiter(Engine):
 
     def _decorator(self, limit: Declared) -> Callable[[Endpoint], Endpoint]:
         def decorate(view: Endpoint) -> Endpoint:
-            limited = self._decorations.add(view, limit, self._wrap, late=False)
+            limited = self._decorations.add(view, limit)
             if limited is not view:
-                self._guard_routes_of(view)
+                self._wrap_routes_of(view)
             return cast(Endpoint, limited)
 
         return decorate
 
-    def _guard_routes_of(self, view: Callable[..., Any]) -> None:
+    def _wrap_routes_of(self, view: Callable[..., Any]) -> None:
         """Makes a limit above the route's decorator take effect."""
-        routes, decorations = list(_endpoints.routes_in_sight()), self._decorations
+        routes, decorations = list(routes_near_caller()), self._decorations
         bare = inspect.unwrap(view)
         for nth, route in enumerate(routes):
             if inspect.unwrap(route.endpoint) is bare:
                 earlier = (route.endpoint for route in routes[:nth])
-                for stack in decorations.declared_above(route.endpoint, earlier):
-                    wrapper = decorations.mark(self._wrap(route.endpoint, stack), stack)
-                    _endpoints.replace_endpoint(route, wrapper)
+                for stack in decorations.stacks_above(route.endpoint, earlier):
+                    replace_endpoint(route, decorations.wrap(route.endpoint, stack))
 
     def _wrap(self, view: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
-        signature = _endpoints.signature_of(view)
+        signature = signature_of(view)
         names = list(signature.parameters)
         name = next((name for name in names if name in ("request", "websocket")), None)
         if name is None:
             raise TypeError(f'No "request" or "websocket" argument on function "{view}"')
         position, label = names.index(name), _label(view)
-        response_name = _endpoints.response_parameter(signature)
-        borrows = response_name is None and self._headers_enabled
-        response_key = response_name or _endpoints.ADDED_RESPONSE
+        response_name = response_parameter(signature)
+        adds_parameter = response_name is None and self._headers_enabled
+        response_key = response_name or ADDED_RESPONSE
 
-        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject | None:
+        def admit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeaderSource | None:
             request: Any = kwargs.get(name) if len(args) <= position else args[position]
             if type(request) is not Request and not isinstance(request, HTTPConnection):
                 raise TypeError(
                     "parameter `request` must be an instance of starlette.requests.Request"
                 )
             if not self._auto_check:
-                return _current_limit(request.scope)
+                return self._current_limit(request.scope)
             if stack.version != self._decorations.version:
                 self._compile(stack, wrapper)
             if stack.is_exempt:
                 return None
-            return self._enforce(request, label, stack.checks, stack.limits)
+            return enforce_slowapi_limits(self, request, label, stack.checks, stack.limits)
 
-        def tell(about: Subject, result: object, lent: object) -> None:
-            response = result if isinstance(result, Response) else lent
+        def write_headers(source: HeaderSource, result: object, injected: object) -> None:
+            response = result if isinstance(result, Response) else injected
             if isinstance(response, Response):
-                self._add_headers(response.raw_headers, about)
+                add_headers(self, response.raw_headers, source)
             elif response_name is not None:
                 raise TypeError(
                     "parameter `response` must be an instance of starlette.responses.Response"
                 )
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
-            about = admit(args, kwargs) if self.enabled else None
+            injected = (
+                kwargs.pop(response_key, None) if adds_parameter else kwargs.get(response_key)
+            )
+            source = call_on_thread(admit, args, kwargs) if self.enabled else None
             result = view(*args, **kwargs)
-            if about is not None and self._headers_enabled:
-                tell(about, result, lent)
+            if source is not None and self._headers_enabled:
+                call_on_thread(write_headers, source, result, injected)
             return result
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            lent = kwargs.pop(response_key, None) if borrows else kwargs.get(response_key)
+            injected = (
+                kwargs.pop(response_key, None) if adds_parameter else kwargs.get(response_key)
+            )
             storage = self._storage
             if not self.enabled:
                 return await view(*args, **kwargs)
             if storage._may_block:
-                about = await call_storage(storage, admit, args, kwargs)
+                source = await call_storage(storage, admit, args, kwargs)
             else:
-                about = admit(args, kwargs)
+                source = admit(args, kwargs)
             result = await view(*args, **kwargs)
-            if about is not None and self._headers_enabled:
+            if source is not None and self._headers_enabled:
                 if storage._may_block:
-                    await call_storage(storage, tell, about, result, lent)
+                    await call_storage(storage, write_headers, source, result, injected)
                 else:
-                    tell(about, result, lent)
+                    write_headers(source, result, injected)
             return result
 
         wrapper = functools.wraps(view)(limited_async if is_async(view) else limited)
-        vars(wrapper)["__signature__"] = (
-            _endpoints.with_response(signature) if borrows else signature
-        )
+        vars(wrapper)["__signature__"] = with_response(signature) if adds_parameter else signature
         return wrapper
 
     def _compile(self, stack: Stack, wrapper: object) -> None:
@@ -290,7 +302,7 @@ class Limiter(Engine):
         return self._checks_with(limits, None) if is_fixed else None
 
     def _checks_with(self, limits: Sequence[Declared] | None, request: Any) -> list[Check]:
-        """With `None`, only the application's: the endpoint's wrapper will see to the rest."""
+        """With `None`, returns only the application's checks, since a wrapper runs the rest."""
         checks = checks_of(self._application_limits, request)
         if limits is not None:
             own = checks_of(sorted(limits, key=lambda limit: limit.fixed is None), request)
@@ -301,8 +313,8 @@ class Limiter(Engine):
 
     def _check_request_limit(
         self, request: HTTPConnection, endpoint_func: Any, in_middleware: bool = True
-    ) -> Subject | None:
-        """Raises if the request is refused. In the middleware, wrappers are left their limits."""
+    ) -> HeaderSource | None:
+        """Raises if the request is refused. The middleware skips limits that wrappers enforce."""
         if not self.enabled:
             return None
         plan = self._plans.get(id(endpoint_func))
@@ -311,12 +323,14 @@ class Limiter(Engine):
         if plan.is_exempt:
             return None
         if in_middleware:
-            return self._enforce(request, plan.label, plan.early_checks, plan.early_limits)
-        return self._enforce(request, plan.label, None, plan.limits)
+            return enforce_slowapi_limits(
+                self, request, plan.label, plan.early_checks, plan.early_limits
+            )
+        return enforce_slowapi_limits(self, request, plan.label, None, plan.limits)
 
     def _plan(self, endpoint: Any, routes: Sequence[Any]) -> _Plan:
         decorations = self._decorations
-        above = decorations.declared_above(endpoint, _endpoints.endpoints_before(routes, endpoint))
+        above = decorations.stacks_above(endpoint, endpoints_before(routes, endpoint))
         wrapped, unwrapped = (
             [limit for stack in stacks for limit in stack.limits]
             for stacks in (decorations.enforced_by(endpoint), above)
@@ -335,62 +349,35 @@ class Limiter(Engine):
         )
         return plan
 
-    def _enforce(
-        self,
-        request: HTTPConnection,
-        label: str,
-        checks: Sequence[Check] | None,
-        limits: Sequence[Declared] | None,
-    ) -> Subject | None:
-        """Returns what the headers are about. `checks` are those for `limits`, if fixed."""
-        scope = request.scope
-        state = scope.get("state") or scope.setdefault("state", {})
-        earlier = scope.get(self._slot, ())
-        if not earlier:
-            state["view_rate_limit"] = None
-        try:
-            if self._request_filters and self._is_let_off():
-                return None
-            if checks is None:
-                checks = self._checks_with(limits, request)
-            endpoint = scope["path"] if self._key_style == "url" else label
-            counted = self._count(checks, request, scope.get("method", "GET"), endpoint, earlier)
-        except Exception:
-            if self._swallow("check the rate limits"):
-                return None
-            raise
-        # Always a new list, by which the middleware tells that a wrapper has taken over.
-        every = scope[self._slot] = [*earlier, *counted] if earlier else counted
-        if not counted:
-            return _current_limit(scope) if earlier else None
-        foremost = counted[-1]
-        if not foremost.breached and len(every) > 1:
-            foremost = min(every, key=lambda it: it.limit.GRANULARITY.seconds)
-        state["view_rate_limit"] = foremost.limit, foremost.request_args
-        if foremost.breached:
-            refusal = RateLimitExceeded(foremost.check)
-            refusal._limiter = self
-            raise refusal
-        return foremost
+    @staticmethod
+    def _shortest(results: Sequence[CheckResult]) -> CheckResult:
+        return min(results, key=lambda result: result.limit.GRANULARITY.seconds)
+
+    @staticmethod
+    def _current_limit(scope: Mapping[str, Any]) -> RuleAndKey | None:
+        current = scope.get("state", {}).get("view_rate_limit")
+        return RuleAndKey(*current) if current else None
+
+    def _refusal(self, check: Check) -> RateLimitExceeded:
+        refusal = RateLimitExceeded(check)
+        refusal._limiter = self
+        return refusal
 
     def _inject_headers(self, response: Response, current_limit: CurrentLimit) -> Response:
         """For handlers of the user's own. `current_limit` is `request.state.view_rate_limit`."""
-        self._add_headers(response.raw_headers, Unread(*current_limit) if current_limit else None)
+        add_headers(
+            self, response.raw_headers, RuleAndKey(*current_limit) if current_limit else None
+        )
         return response
 
     def _inject_asgi_headers(
         self, headers: MutableHeaders, current_limit: CurrentLimit
     ) -> MutableHeaders:
-        self._add_headers(headers.raw, Unread(*current_limit) if current_limit else None)
+        add_headers(self, headers.raw, RuleAndKey(*current_limit) if current_limit else None)
         return headers
 
     def _address(self, request: HTTPConnection) -> str:
         return get_remote_address(request)
-
-
-def _current_limit(scope: Mapping[str, Any]) -> Unread | None:
-    current = scope.get("state", {}).get("view_rate_limit")
-    return Unread(*current) if current else None
 
 
 def _label(endpoint: Any) -> str:

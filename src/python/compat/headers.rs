@@ -1,25 +1,63 @@
 //! The four header fields that Flask-Limiter and slowapi send.
 
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList, PyString};
 
-use super::tally::Tally;
+use super::check::CheckResult;
+use super::engine::is_set;
+
+/// Adds the fields that describe `source`, if there is one and `engine` has headers on.
+#[pyfunction]
+pub fn add_headers(
+    engine: &Bound<'_, PyAny>,
+    headers: &Bound<'_, PyAny>,
+    source: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let py = engine.py();
+    if source.is_none() || !is_set(engine, intern!(py, "_headers_enabled"))? {
+        return Ok(());
+    }
+    let writer = engine.getattr(intern!(py, "_header_writer"))?;
+    let (writer, headers) = (writer.cast::<HeaderWriter>()?.get(), headers.cast()?);
+    let result = source.cast_exact::<CheckResult>().ok().map(Bound::get);
+    let refused = result.is_some_and(|result| result.breached);
+    // The figures that the request's own hit left are used, unless their window has ended since.
+    if let Some((amount, (reset, remaining))) = result.and_then(|result| result.figures)
+        && let now = unix_time(py)?
+        && reset >= now
+    {
+        return writer.add(headers, amount as f64, (reset, remaining as f64), now, refused);
+    }
+    match engine.call_method1(intern!(py, "_read_figures"), (source,))?.extract()? {
+        Some((amount, window)) => writer.add(headers, amount, window, unix_time(py)?, refused),
+        None => Ok(()),
+    }
+}
+
+/// Calls `time.time`. It is looked up each time, so that patches apply.
+fn unix_time(py: Python<'_>) -> PyResult<f64> {
+    static TIME: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let time = TIME.get_or_try_init(py, || py.import("time").map(Bound::unbind))?;
+    time.bind(py).call_method0(intern!(py, "time"))?.extract()
+}
 
 #[pyclass(frozen, module = "sluicegate.compat._native")]
-pub struct Fields {
-    /// For the limit, what remains, the reset and the retry.
+pub struct HeaderWriter {
+    /// The names of the limit, remaining, reset and retry fields, in that order.
     names: [Py<PyAny>; 4],
     retry_name: String,
-    /// slowapi's: bytes, with a fraction in the reset. Otherwise Flask-Limiter's.
+    /// slowapi's fields are bytes, with a fraction in the reset. Flask-Limiter's are strings.
     asgi: bool,
-    /// Gives the seconds from now that a `Retry-After` stands for.
+    /// Converts a `Retry-After` value to seconds from now.
     read_retry: Py<PyAny>,
-    /// Set if `Retry-After` is to be a date.
+    /// Formats a date, if `Retry-After` is to be one.
     write_date: Option<Py<PyAny>>,
 }
 
 #[pymethods]
-impl Fields {
+impl HeaderWriter {
     #[new]
     fn new(
         py: Python<'_>,
@@ -31,27 +69,12 @@ impl Fields {
         let names = names.map(|name| if asgi { name.to_ascii_lowercase() } else { name });
         let retry_name = names[3].clone();
         let names = names.map(|name| text(py, asgi, &name).unbind());
-        Fields { names, retry_name, asgi, read_retry, write_date }
+        HeaderWriter { names, retry_name, asgi, read_retry, write_date }
     }
+}
 
-    /// `add`, with the figures that a hit left. False if there are none, or they are out of date.
-    fn add_for(
-        &self,
-        headers: &Bound<'_, PyList>,
-        about: &Bound<'_, PyAny>,
-        now: f64,
-    ) -> PyResult<bool> {
-        let Ok(tally) = about.cast_exact::<Tally>().map(Bound::get) else { return Ok(false) };
-        let Some((amount, (reset, remaining))) =
-            tally.figures.filter(|(_, (reset, _))| *reset >= now)
-        else {
-            return Ok(false);
-        };
-        self.add(headers, amount as f64, (reset, remaining as f64), now, tally.breached)
-            .map(|()| true)
-    }
-
-    /// The app's own retry wins if it is later.
+impl HeaderWriter {
+    /// Adds the four fields. If the app has set a later `Retry-After`, that time is kept.
     fn add(
         &self,
         headers: &Bound<'_, PyList>,
@@ -88,9 +111,7 @@ impl Fields {
         ];
         self.names.iter().zip(values).try_for_each(|(name, value)| headers.append((name, value)))
     }
-}
 
-impl Fields {
     /// Removes any retry that the app has set, and returns it.
     fn take_retry(&self, headers: &Bound<'_, PyList>) -> PyResult<Option<String>> {
         let mut retry = None;
