@@ -97,7 +97,8 @@ impl PyStore {
             None => py.detach(apply),
             Some(remote) if !has_gevent(py)? => run_io(py, &*remote.server, apply)?,
             Some(_) => {
-                let calls = requests.into_iter().map(|it| Bound::new(py, PendingCall::new(it, false)));
+                let calls =
+                    requests.into_iter().map(|it| Bound::new(py, PendingCall::new(it, false)));
                 let calls = calls.collect::<PyResult<Vec<_>>>()?;
                 hooks::call(py, "make_calls", (&calls,))?;
                 calls.iter().filter_map(|call| call.get().take_answer()).collect()

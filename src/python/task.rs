@@ -90,7 +90,10 @@ impl Driver {
                         Some(outcomes) => Ok(outcomes),
                         None if request.store.remote().is_none() => py.detach(|| request.apply()),
                         None => {
-                            let call = self.pending.insert(Py::new(py, PendingCall::new(request, machine.is_waiting()))?);
+                            let call = self.pending.insert(Py::new(
+                                py,
+                                PendingCall::new(request, machine.is_waiting()),
+                            )?);
                             return Ok(Polled::Waiting(call.clone_ref(py).into_any()));
                         }
                     });

@@ -12,6 +12,7 @@ use super::counters::rule_spec;
 use crate::clock::Micros;
 use crate::key::{Digest, Key};
 use crate::python::clock::to_seconds;
+use crate::python::invoke::Invoke;
 use crate::python::key;
 use crate::rule::{Kind, Rule, whole_parts};
 use crate::store::{Action, Order};
@@ -129,7 +130,7 @@ impl Consumer {
         }
         match &this.try_borrow()?.0 {
             Some(allowance) => allowance.get().take(this.py(), num_tokens, None, Some(key)),
-            None => this.call_method1("_call_storage_methods", (key, num_tokens))?.is_truthy(),
+            None => this.invoke_method("_call_storage_methods", (key, num_tokens))?.is_truthy(),
         }
     }
 }

@@ -11,6 +11,7 @@ use super::counters::{ItemRules, KeyHandle, WindowStats};
 use super::engine::{fails_over, is_set};
 use super::strategy::Strategy;
 use crate::python::args::whole;
+use crate::python::invoke::Invoke;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 type Identifiers<'py> = SmallVec<[Object<'py>; 4]>;
@@ -153,7 +154,9 @@ impl<'a, 'py> Run<'a, 'py> {
         let (py, &Run { engine, request, is_meta, .. }) = (checks.py(), self);
         let (strategy, in_force) = match is_set(engine, intern!(py, "_storage_dead"))? {
             false => (engine.getattr(intern!(py, "_limiter"))?, checks.clone()),
-            true => engine.call_method1("_during_outage", (checks, request, is_meta))?.extract()?,
+            true => {
+                engine.invoke_method("_during_outage", (checks, request, is_meta))?.extract()?
+            }
         };
         let results = PyList::empty(py);
         for check in in_force {
@@ -162,7 +165,7 @@ impl<'a, 'py> Run<'a, 'py> {
             if !self.is_covered_by(&check, options)? {
                 continue;
             }
-            let key = options.key_func.bind(py).call1((request,))?;
+            let key = options.key_func.bind(py).invoke((request,))?;
             let (identifiers, cost) = (self.identifiers(options, &key)?, self.cost(options)?);
             if earlier.map_or(Ok(false), |it| is_charged(it, options, &identifiers, cost))? {
                 continue;
@@ -179,7 +182,7 @@ impl<'a, 'py> Run<'a, 'py> {
             let CheckResult { limit, breached, .. } = result.get();
             if *breached && !is_meta {
                 engine
-                    .call_method1(intern!(py, "_log_breach"), (limit, key, identifiers.last()))?;
+                    .invoke_method(intern!(py, "_log_breach"), (limit, key, identifiers.last()))?;
             }
             if *breached && self.stop_at_breach {
                 break;
@@ -191,12 +194,12 @@ impl<'a, 'py> Run<'a, 'py> {
     fn is_covered_by(&self, check: &Object<'py>, options: &CheckOptions) -> PyResult<bool> {
         let py = check.py();
         if options.has_methods
-            && !check.call_method1(intern!(py, "covers"), (self.method,))?.is_truthy()?
+            && !check.invoke_method(intern!(py, "covers"), (self.method,))?.is_truthy()?
         {
             return Ok(false);
         }
         let Some(exempt_when) = &options.exempt_when else { return Ok(true) };
-        Ok(!plain(exempt_when.bind(py).call1((self.request,))?)?.is_truthy()?)
+        Ok(!plain(exempt_when.bind(py).invoke((self.request,))?)?.is_truthy()?)
     }
 
     fn identifiers(&self, options: &CheckOptions, key: &Object<'py>) -> PyResult<Identifiers<'py>> {
@@ -204,7 +207,7 @@ impl<'a, 'py> Run<'a, 'py> {
         let prefix = self.engine.getattr(intern!(py, "_key_prefix"))?;
         if is_missing(key)? {
             // The address is used instead. The empty part keeps it apart from any real key.
-            let address = self.engine.call_method1(intern!(py, "_address"), (self.request,))?;
+            let address = self.engine.invoke_method(intern!(py, "_address"), (self.request,))?;
             return Ok(smallvec![prefix, intern!(py, "").clone().into_any(), address, scope]);
         }
         Ok(match prefix.is_truthy()? {
@@ -216,13 +219,13 @@ impl<'a, 'py> Run<'a, 'py> {
     fn scope(&self, options: &CheckOptions) -> PyResult<Object<'py>> {
         let py = self.engine.py();
         let join = |left: &Object<'py>, right: &Object<'py>| {
-            intern!(py, "{}:{}").call_method1(intern!(py, "format"), (left, right))
+            intern!(py, "{}:{}").invoke_method(intern!(py, "format"), (left, right))
         };
         let mut scope = self.endpoint.clone();
         if let Some(own) = &options.scope {
             let mut own = own.bind(py).clone();
             if own.is_callable() {
-                own = plain(own.call1((self.request, self.endpoint))?)?;
+                own = plain(own.invoke((self.request, self.endpoint))?)?;
             }
             if !own.is_none() && !own.eq(intern!(py, ""))? {
                 scope = if options.shared { own } else { join(&scope, &own)? };
@@ -233,7 +236,7 @@ impl<'a, 'py> Run<'a, 'py> {
 
     fn cost(&self, options: &CheckOptions) -> PyResult<u64> {
         match options.cost.bind(self.engine.py()) {
-            cost if cost.is_callable() => whole_cost(&cost.call1((self.request,))?),
+            cost if cost.is_callable() => whole_cost(&cost.invoke((self.request,))?),
             cost => whole_cost(cost),
         }
     }
@@ -255,7 +258,7 @@ pub fn plain(result: Object<'_>) -> PyResult<Object<'_>> {
     if !result.is_exact_instance(COROUTINE.import(result.py(), "types", "CoroutineType")?) {
         return Ok(result);
     }
-    result.call_method0("close")?;
+    result.invoke_method("close", ())?;
     let name = result.getattr("__qualname__")?;
     Err(PyTypeError::new_err(format!("a limit's callable gave the coroutine {name}, not a value")))
 }
@@ -316,7 +319,7 @@ fn run_check<'py>(
         None => {
             let args: Vec<_> = std::iter::once(&limit).chain(identifiers).collect();
             let cost = [("cost", cost)].into_py_dict(py)?;
-            (decide.call(PyTuple::new(py, args)?, Some(&cost))?.is_truthy()?, None)
+            (decide.invoke_with(&PyTuple::new(py, args)?, &cost)?.is_truthy()?, None)
         }
     };
     let (check, limit) = (check.unbind(), limit.unbind());

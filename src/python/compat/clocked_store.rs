@@ -12,6 +12,7 @@ use crate::clock::{Clock, GivenTime, Micros, system_time};
 use crate::decision::Outcome;
 use crate::key::Digest;
 use crate::python::clock::unix_nanos;
+use crate::python::invoke::Invoke;
 use crate::python::key;
 use crate::python::store::PyStore;
 use crate::rule::Rule;
@@ -43,7 +44,7 @@ impl ClockedStore {
     /// Reads the clock. Returns the store to call, and the reading.
     #[inline(always)]
     pub fn read_clock<'py>(&self, py: Python<'py>) -> PyResult<(&PyStore, Bound<'py, PyAny>)> {
-        let read = || self.clock.0.bind(py).call_method0(self.clock.1.bind(py));
+        let read = || self.clock.0.bind(py).invoke_method(self.clock.1.bind(py), ());
         let Some(shared) = &self.shared else {
             let (before, reading) = (self.time.now() * 1000, read()?);
             match nanos(&reading)? {

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::check::Object;
+use crate::python::invoke::Invoke;
 
 pub fn is_set(owner: &Object<'_>, name: &Bound<'_, PyString>) -> PyResult<bool> {
     owner.getattr(name)?.is_truthy()
@@ -16,7 +17,7 @@ pub fn is_set(owner: &Object<'_>, name: &Bound<'_, PyString>) -> PyResult<bool> 
 pub fn is_filtered_out(engine: &Object<'_>) -> PyResult<bool> {
     let py = engine.py();
     Ok(is_set(engine, intern!(py, "_request_filters"))?
-        && engine.call_method0(intern!(py, "_is_filtered_out"))?.is_truthy()?)
+        && engine.invoke_method(intern!(py, "_is_filtered_out"), ())?.is_truthy()?)
 }
 
 /// Whether the engine has switched to its fallback, after `strategy` raised `error`.
@@ -35,5 +36,5 @@ pub fn swallow(engine: &Object<'_>, error: PyErr) -> PyResult<()> {
 fn handles(engine: &Object<'_>, method: &str, error: &PyErr) -> PyResult<bool> {
     let py = engine.py();
     Ok(error.is_instance_of::<PyException>(py)
-        && engine.call_method1(method, (error.clone_ref(py),))?.is_truthy()?)
+        && engine.invoke_method(method, (error.clone_ref(py),))?.is_truthy()?)
 }

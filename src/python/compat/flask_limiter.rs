@@ -9,6 +9,7 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use super::check::{CheckResult, Object, Run, joined};
 use super::engine::{is_filtered_out, is_set, swallow};
 use super::headers::add_headers;
+use crate::python::invoke::Invoke;
 
 /// What one limiter has done in one request. It is kept in the request's `__dict__`.
 #[pyclass(frozen, module = "sluicegate.compat._native")]
@@ -101,7 +102,7 @@ pub fn before_flask_request<'py>(
     };
     let plan = match known {
         Some(plan) if plan.getattr(intern!(py, "version"))?.extract::<u64>()? == version => plan,
-        _ => limiter.call_method1("_plan", (request,))?,
+        _ => limiter.invoke_method("_plan", (request,))?,
     };
     let state = StateEntry::of(limiter, request)?.set_plan(&plan)?;
     if is_set(&plan, intern!(py, "has_early_work"))? && is_set(limiter, intern!(py, "enabled"))? {
@@ -121,9 +122,9 @@ pub fn enforce_flask_stack<'py>(
     let state = match entry.get()? {
         Some(state) => state,
         None if is_set(limiter, intern!(py, "initialized"))? => {
-            entry.set_plan(&limiter.call_method1("_plan", (request,))?)?
+            entry.set_plan(&limiter.invoke_method("_plan", (request,))?)?
         }
-        None => return limiter.call_method0("_warn_unattached").map(drop),
+        None => return limiter.invoke_method("_warn_unattached", ()).map(drop),
     };
     enforce(limiter, stack, request, &request.getattr(intern!(py, "method"))?, &state)
 }
@@ -139,11 +140,11 @@ pub fn after_flask_request<'py>(
     let Some(state) = StateEntry::of(limiter, request)?.get()? else { return Ok(()) };
     let Some(latest) = state.get().latest(py) else { return Ok(()) };
     if is_set(limiter, intern!(py, "_has_deductions"))? {
-        limiter.call_method1(intern!(py, "_deduct"), (&state, response))?;
+        limiter.invoke_method(intern!(py, "_deduct"), (&state, response))?;
     }
     let source = match latest.len() {
         1 => latest.get_item(0)?,
-        _ => limiter.call_method1(intern!(py, "_reported"), (latest,))?,
+        _ => limiter.invoke_method(intern!(py, "_reported"), (latest,))?,
     };
     // `Headers.set` would cost more than all the rest of the limiter's work.
     let headers = response.getattr(intern!(py, "headers"))?.getattr(intern!(py, "_list"))?;
@@ -162,7 +163,7 @@ fn enforce<'py>(
     let (plan, earlier) = (state.get().plan(py), state.get().counted(py));
     let endpoint = &match limiter.getattr(intern!(py, "_request_identifier"))?.is_none() {
         true => plan.getattr(intern!(py, "endpoint"))?,
-        false => limiter.call_method0(intern!(py, "_custom_endpoint"))?,
+        false => limiter.invoke_method(intern!(py, "_custom_endpoint"), ())?,
     };
     let count = || {
         if !endpoint.is_truthy()? || is_filtered_out(limiter)? {
@@ -170,11 +171,11 @@ fn enforce<'py>(
         }
         let checks = match plan.getattr(intern!(py, "fixed"))?.cast::<PyDict>()?.get_item(stack)? {
             Some(checks) => checks,
-            None => plan.call_method1(intern!(py, "checks"), (stack,))?,
+            None => plan.invoke_method(intern!(py, "checks"), (stack,))?,
         };
         if is_set(limiter, intern!(py, "_has_meta"))? {
             limiter
-                .call_method1(intern!(py, "_check_meta"), (state, request, endpoint, &checks))?;
+                .invoke_method(intern!(py, "_check_meta"), (state, request, endpoint, &checks))?;
         }
         let stop_at_breach = is_set(limiter, intern!(py, "_fail_on_first_breach"))?;
         let run = Run { stop_at_breach, ..Run::new(limiter, request, method, endpoint) };
@@ -190,7 +191,7 @@ fn enforce<'py>(
     state.get().set_latest(counted.clone().unbind());
     for result in &counted {
         if result.cast_exact::<CheckResult>()?.get().breached {
-            return limiter.call_method1("_refuse", (plan, request, endpoint, &counted)).map(drop);
+            return limiter.invoke_method("_refuse", (plan, request, endpoint, &counted)).map(drop);
         }
     }
     Ok(())

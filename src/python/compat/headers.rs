@@ -7,6 +7,7 @@ use pyo3::types::{PyBytes, PyList, PyString};
 
 use super::check::CheckResult;
 use super::engine::is_set;
+use crate::python::invoke::Invoke;
 
 /// Adds the fields that describe `source`, if there is one and `engine` has headers on.
 #[pyfunction]
@@ -30,7 +31,7 @@ pub fn add_headers(
     {
         return writer.add(headers, amount as f64, (reset, remaining as f64), now, refused);
     }
-    match engine.call_method1(intern!(py, "_read_figures"), (source,))?.extract()? {
+    match engine.invoke_method(intern!(py, "_read_figures"), (source,))?.extract()? {
         Some((amount, window)) => writer.add(headers, amount, window, unix_time(py)?, refused),
         None => Ok(()),
     }
@@ -40,7 +41,7 @@ pub fn add_headers(
 fn unix_time(py: Python<'_>) -> PyResult<f64> {
     static TIME: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let time = TIME.get_or_try_init(py, || py.import("time").map(Bound::unbind))?;
-    time.bind(py).call_method0(intern!(py, "time"))?.extract()
+    time.bind(py).invoke_method(intern!(py, "time"), ())?.extract()
 }
 
 #[pyclass(frozen, module = "sluicegate.compat._native")]
@@ -90,7 +91,7 @@ impl HeaderWriter {
             wait = wait.max((reset - now - 1e-6).ceil() as i64);
         }
         if let Some(own) = self.take_retry(headers)? {
-            let own_wait: i64 = self.read_retry.call1(py, (own, now))?.extract(py)?;
+            let own_wait: i64 = self.read_retry.bind(py).invoke((own, now))?.extract()?;
             if own_wait > wait {
                 (retry_at, wait) = (now + own_wait as f64, own_wait);
             }
@@ -105,7 +106,7 @@ impl HeaderWriter {
                 number(reset_at as i64)
             },
             match &self.write_date {
-                Some(write) => text(py, self.asgi, write.bind(py).call1((retry_at,))?.extract()?),
+                Some(write) => text(py, self.asgi, write.bind(py).invoke((retry_at,))?.extract()?),
                 None => number(wait),
             },
         ];

@@ -7,6 +7,7 @@ use pyo3::types::{PyDict, PyString};
 
 use super::check::Object;
 use super::slowapi::get;
+use crate::python::invoke::Invoke;
 
 /// Returns the endpoint that will serve a request, or `None`.
 #[pyfunction]
@@ -18,7 +19,7 @@ pub fn endpoint_for<'py>(
     let router = scope.get_item(intern!(py, "app"))?.getattr(intern!(py, "router"))?;
     let mut routes = router.getattr(intern!(py, "routes"))?;
     if routes.ne(index.getattr(intern!(py, "routes"))?)? {
-        index.call_method1("build", (&routes,))?;
+        index.invoke_method("build", (&routes,))?;
     }
     let has_root = get(scope, intern!(py, "root_path"))?.map_or(Ok(false), |it| it.is_truthy())?;
     let path = scope.get_item(intern!(py, "path"))?;
@@ -65,7 +66,7 @@ pub fn search_routes<'py>(
             && is_built_in_route(&route)?
             && let Some(pattern) = attribute(&route, intern!(py, "path_regex"))?
         {
-            if pattern.call_method1(intern!(py, "match"), (path,))?.is_none() {
+            if pattern.invoke_method(intern!(py, "match"), (path,))?.is_none() {
                 continue;
             }
             if let Some(methods) = attribute(&route, intern!(py, "methods"))?
@@ -74,7 +75,7 @@ pub fn search_routes<'py>(
                 return attribute(&route, intern!(py, "endpoint"));
             }
         }
-        let answer = index.call_method1(intern!(py, "ask"), (route, scope, path))?;
+        let answer = index.invoke_method(intern!(py, "ask"), (route, scope, path))?;
         if let (true, endpoint) = answer.extract()? {
             return Ok(endpoint);
         }

@@ -7,6 +7,7 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use super::check::{CheckResult, Object, Run, joined};
 use super::engine::{is_filtered_out, swallow};
 use super::headers::add_headers;
+use crate::python::invoke::Invoke;
 
 /// Enforces `limits`, and raises if they refuse the request. Otherwise it returns what the headers
 /// describe, if anything. `checks` are those of `limits`, or `None` if they vary with the request.
@@ -23,7 +24,7 @@ pub fn enforce_slowapi_limits<'py>(
     let state = match get(&scope, intern!(py, "state"))? {
         Some(state) => state,
         None => scope
-            .call_method1(intern!(py, "setdefault"), (intern!(py, "state"), PyDict::new(py)))?,
+            .invoke_method(intern!(py, "setdefault"), (intern!(py, "state"), PyDict::new(py)))?,
     };
     let (state_key, current) =
         (limiter.getattr(intern!(py, "_state_key"))?, intern!(py, "view_rate_limit"));
@@ -37,7 +38,7 @@ pub fn enforce_slowapi_limits<'py>(
             return Ok(None);
         }
         let checks = match checks.is_none() {
-            true => &limiter.call_method1(intern!(py, "_checks_with"), (limits, request))?,
+            true => &limiter.invoke_method(intern!(py, "_checks_with"), (limits, request))?,
             false => checks,
         };
         let endpoint = match limiter.getattr(intern!(py, "_key_style"))?.eq(intern!(py, "url"))? {
@@ -58,16 +59,16 @@ pub fn enforce_slowapi_limits<'py>(
     let all = joined(earlier.as_ref(), &counted)?;
     scope.set_item(state_key, &all)?;
     let Some(mut reported) = counted.iter().next_back() else {
-        let current_limit = |_| limiter.call_method1(intern!(py, "_current_limit"), (&scope,));
+        let current_limit = |_| limiter.invoke_method(intern!(py, "_current_limit"), (&scope,));
         return earlier.map(current_limit).transpose();
     };
     if all.len() > 1 && !reported.cast_exact::<CheckResult>()?.get().breached {
-        reported = limiter.call_method1(intern!(py, "_shortest"), (all,))?;
+        reported = limiter.invoke_method(intern!(py, "_shortest"), (all,))?;
     }
     let result = reported.cast_exact::<CheckResult>()?.get();
     state.set_item(current, (&result.limit, &result.request_args))?;
     if result.breached {
-        return Err(PyErr::from_value(limiter.call_method1("_refusal", (&result.check,))?));
+        return Err(PyErr::from_value(limiter.invoke_method("_refusal", (&result.check,))?));
     }
     Ok(Some(reported))
 }
@@ -107,7 +108,7 @@ impl SendWithHeaders {
             || results_in(limiter, self.scope.bind(py))?.as_ref().map(Bound::as_ptr)
                 != self.counted.as_ref().map(Py::as_ptr)
         {
-            return send.call1((message,));
+            return send.invoke((message,));
         }
         // The message is copied, because the app may send it again to another client.
         let (copy, headers) = (PyDict::new(py), PyList::empty(py));
@@ -117,10 +118,10 @@ impl SendWithHeaders {
         }
         copy.set_item(intern!(py, "headers"), &headers)?;
         if let Some(send_later) = &self.send_later {
-            return send_later.bind(py).call1((limiter, &self.source, send, copy));
+            return send_later.bind(py).invoke((limiter, &self.source, send, copy));
         }
         add_headers(limiter, &headers, self.source.bind(py))?;
-        send.call1((copy,))
+        send.invoke((copy,))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -140,6 +141,6 @@ fn results_in<'py>(limiter: &Object<'py>, scope: &Object<'py>) -> PyResult<Optio
 pub fn get<'py>(scope: &Object<'py>, key: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     match scope.cast_exact::<PyDict>() {
         Ok(scope) => scope.get_item(key),
-        Err(_) => Ok(Some(scope.call_method1("get", (key,))?).filter(|value| !value.is_none())),
+        Err(_) => Ok(Some(scope.invoke_method("get", (key,))?).filter(|value| !value.is_none())),
     }
 }

@@ -9,6 +9,7 @@ use pyo3::types::{PyBytes, PyDict, PyInt, PyString, PyTuple};
 
 use super::counters::{Counters, ItemRules, KeyHandle, WindowKind};
 use crate::python::args::whole;
+use crate::python::invoke::Invoke;
 use crate::python::key::key;
 
 /// It counts in our stores directly. For any other storage, or an item that makes its own keys, it
@@ -147,7 +148,7 @@ fn call_storage_methods<'py>(
     identifiers: &Bound<'py, PyTuple>,
     cost: u64,
 ) -> PyResult<Bound<'py, PyAny>> {
-    this.call_method1("_call_storage_methods", (what, item, identifiers, cost))
+    this.invoke_method("_call_storage_methods", (what, item, identifiers, cost))
 }
 
 /// Returns the identifiers as they are written in a key, each after a slash.
