@@ -57,6 +57,14 @@ impl Driver for OneRow {
         0
     }
 
+    fn timeout(&self) -> Micros {
+        0
+    }
+
+    fn caller(&self) -> Result<u64, Failure> {
+        Ok(0)
+    }
+
     fn connect(&self) -> Result<Box<dyn Connection>, Failure> {
         Ok(Box::new(self.clone()))
     }

@@ -286,7 +286,7 @@ def _admit(admission: _Admission, stages: list[Stage], request: Any) -> Any:
         return None
     on_limit = admission.refused_by._on_limit
     own = on_limit and on_limit(request, admission.decision)
-    return (_resolve(own) if hasattr(own, "__await__") else own) or _refusal(admission)
+    return _refusal(admission, _resolve(own) if hasattr(own, "__await__") else own)
 
 
 async def _admit_async(admission: _Admission, stages: list[Stage], request: Any) -> Any:
@@ -294,15 +294,18 @@ async def _admit_async(admission: _Admission, stages: list[Stage], request: Any)
         return None
     on_limit = admission.refused_by._on_limit
     own = on_limit and await result_of(on_limit, request, admission.decision)
-    return own or _refusal(admission)
+    return _refusal(admission, own)
 
 
 def _resolve(awaitable: Awaitable[object]) -> object:
     return async_to_sync(awaited)(awaitable)
 
 
-def _refusal(admission: _Admission) -> HttpResponse:
-    """A copy of a blank refusal, which takes a third as long as making one."""
+def _refusal(admission: _Admission, own: Any) -> Any:
+    """The app's own, or else a copy of a blank refusal, which is quicker than making one."""
+    if own:
+        admission.expect_status(own.status_code)
+        return own
     response, headers = object.__new__(HttpResponse), object.__new__(_Headers)
     headers._store = {"content-type": ("Content-Type", _PROBLEM_JSON)}
     response.__dict__ = {

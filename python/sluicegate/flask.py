@@ -112,7 +112,9 @@ def _resolve(awaitable: Awaitable[object]) -> object:
 
 def _abort(admission: Admission) -> None:
     """The refusal is raised, so that no decorator on the way out takes it for the view's result."""
-    flask.abort(flask.make_response(admission.refused_by._refusal(admission)))
+    response = flask.make_response(admission.refused_by._refusal(admission))
+    admission.expect_status(response.status_code)
+    flask.abort(response)
 
 
 def _wrap_methods(app: Flask) -> None:

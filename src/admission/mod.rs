@@ -81,19 +81,17 @@ impl Admission {
         }
     }
 
-    /// Adds claims on one store, for `poll` to charge together. If they are refused, the earlier
-    /// ones are refunded too.
-    pub fn add(&mut self, mut claims: Vec<Claim>) {
-        self.claims.truncate(self.charged);
-        (self.state, self.waker) = Default::default();
+    /// Adds claims on one store, for `poll` to charge together. If they are refused, those that
+    /// were added earlier are refunded too. `paid` are the same request's, in another admission.
+    pub fn add(&mut self, mut claims: Vec<Claim>, paid: &[Claim]) {
         match self.claims.is_empty() {
             true => self.claims = claims,
             false => self.claims.append(&mut claims),
         }
         // A budget that a request meets twice, by name, is charged once, at the higher cost.
-        let mut nth = self.charged.max(1);
+        let mut nth = self.charged;
         while let Some((earlier, [claim, ..])) = self.claims.split_at_mut_checked(nth) {
-            let twins = earlier.iter().filter(|earlier| earlier.pays_for(claim));
+            let twins = paid.iter().chain(&*earlier).filter(|earlier| earlier.pays_for(claim));
             match twins.map(|twin| twin.tokens).reduce(u64::saturating_add) {
                 Some(paid) if paid >= claim.tokens => drop(self.claims.remove(nth)),
                 paid => (claim.tokens, nth) = (claim.tokens - paid.unwrap_or(0), nth + 1),
@@ -101,6 +99,17 @@ impl Admission {
         }
         // A request that is refused must not count in a shadow.
         self.claims[self.charged..].sort_by_key(|claim| claim.budget.is_shadow);
+    }
+
+    /// Takes over the claims of another, once both are admitted.
+    #[inline]
+    pub fn join(&mut self, other: &mut Admission) {
+        match self.claims.is_empty() {
+            true => std::mem::swap(&mut self.claims, &mut other.claims),
+            false => self.claims.append(&mut other.claims),
+        }
+        (self.charged, other.charged) = (self.claims.len(), 0);
+        self.start_timing();
     }
 
     /// Those that are charged or, after a refusal, those that were refused.
@@ -125,6 +134,16 @@ impl Admission {
     pub fn refund(&mut self, budget: &Arc<Budget>) {
         let charged = self.claims[..self.charged].iter_mut();
         charged.filter(|claim| Arc::ptr_eq(&claim.budget, budget)).for_each(Claim::refund);
+    }
+
+    /// Notes a refund of all that has not been settled.
+    pub fn refund_all(&mut self) {
+        self.claims[..self.charged].iter_mut().for_each(Claim::refund);
+    }
+
+    /// Stops timing the app, which is not going to answer.
+    pub fn stop_timing(&mut self) {
+        self.timed = None;
     }
 
     /// Whether anything has to be done when the caller leaves.
@@ -227,11 +246,10 @@ impl Admission {
                 self.charged = batch.end;
             }
         }
-        let charged = &mut self.claims[..self.charged];
-        charged.iter_mut().for_each(Claim::refund);
-        self.outbox.extend(orders::take_due(charged, true));
+        self.refund_all();
+        self.outbox.extend(orders::take_due(&mut self.claims[..self.charged], true));
         self.claims.drain(..std::mem::take(&mut self.charged));
-        (self.state, self.timed) = (State::Refused, None);
+        self.state = State::Refused;
     }
 
     /// An adaptive gate times the app from the last of the limits to the response.
@@ -267,7 +285,6 @@ impl Machine for Admission {
             } else if self.state == State::Refused {
                 return Ok(Step::Done(false));
             } else if self.charged == self.claims.len() {
-                self.start_timing();
                 return Ok(Step::Done(true));
             } else if let Some(step) = self.charge_batch(now) {
                 return Ok(step);

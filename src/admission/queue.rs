@@ -25,6 +25,8 @@ type QueueId = (usize, Digest);
 pub struct Waker {
     pub wake: Option<Arc<dyn Fn() + Send + Sync>>,
     pub event_loop: usize,
+    /// For a signal handler, since the waiter that it interrupted cannot leave before it.
+    pub goes_first: bool,
 }
 
 #[derive(Clone)]
@@ -182,8 +184,14 @@ pub struct Entry {
 
 /// A number that is later than every earlier one.
 pub fn next_number() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
     NEXT.fetch_add(1, Relaxed)
+}
+
+/// A number that comes before all the others.
+pub fn first_number() -> u64 {
+    static FIRST: AtomicU64 = AtomicU64::new(1 << 62);
+    FIRST.fetch_sub(1, Relaxed) - 1
 }
 
 impl Entry {
@@ -225,8 +233,11 @@ impl Entry {
         left.max(self.waiter.tokens.into())
     }
 
-    pub fn set_waker(&mut self, waker: &Waker) {
-        self.waiter.waker = waker.clone();
+    pub fn set_waker(&mut self, waker: &Waker, number: u64) {
+        if number != self.number {
+            self.with(|queue, afterwards| queue.remove(self.number, afterwards));
+        }
+        (self.waiter.waker, self.number) = (waker.clone(), number);
         self.with(|queue, afterwards| self.update(queue, afterwards));
     }
 

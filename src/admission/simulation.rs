@@ -42,7 +42,7 @@ impl<M: Machine> Caller<M> {
         let flag = is_woken.clone();
         machine.set_waker(Waker {
             wake: Some(Arc::new(move || flag.store(true, Relaxed))),
-            event_loop: 0,
+            ..Waker::default()
         });
         let (done, calls, in_flight) = Default::default();
         Caller {

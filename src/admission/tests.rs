@@ -94,7 +94,7 @@ fn only_what_was_admitted_stays_charged() {
             let claim = world.claim("3/second", kind, "pace", 1);
             let timeout = world.random.i64(-SECOND..2 * SECOND);
             let mut machine = std::mem::take(&mut caller.machine);
-            machine.add(vec![if timeout < 0 { claim } else { claim.waiting_up_to(timeout) }]);
+            machine.add(vec![if timeout < 0 { claim } else { claim.waiting_up_to(timeout) }], &[]);
             *caller = Caller::new(machine, caller.arrives_at);
         }
         (world.max_latency, world.failures) = (SECOND / 10, 0.1);
@@ -150,7 +150,8 @@ fn a_settlement_is_sent_once_and_wakes_the_first_waiter() {
 fn a_budget_that_is_met_twice_is_charged_the_higher_cost() {
     for costs in [[2, 5], [5, 2], [5, 5]] {
         let (mut world, mut admission) = (World::new(0), Admission::default());
-        admission.add(costs.map(|cost| world.claim("9/hour", Kind::SlidingLog, "a", cost)).into());
+        admission
+            .add(costs.map(|cost| world.claim("9/hour", Kind::SlidingLog, "a", cost)).into(), &[]);
         assert!(world.finish(&mut admission));
         assert_eq!(world.remaining("9/hour", Kind::SlidingLog, "a"), [4]);
     }
@@ -165,7 +166,7 @@ fn a_shadow_refuses_nothing_and_counts_only_what_is_admitted() {
         let (mut in_shadow, mut admission) =
             (world.claim(shadow_rate, Kind::SlidingLog, "shadow", 1), Admission::default());
         in_shadow.budget = shadow.clone();
-        admission.add(vec![in_shadow, world.claim("3/hour", Kind::SlidingLog, "real", 1)]);
+        admission.add(vec![in_shadow, world.claim("3/hour", Kind::SlidingLog, "real", 1)], &[]);
         world.finish(&mut admission)
     };
     assert_eq!(["1/hour", "1/hour", "9/hour", "9/hour"].map(&mut admit), [true, true, true, false]);

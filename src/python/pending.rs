@@ -3,12 +3,13 @@
 //! The locks here are never held while waiting, nor while Python code runs.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::remote::run_io;
-use crate::clock::{self, Micros};
+use crate::clock::Micros;
 use crate::store::io::{BoxFuture, Io, Need, SharedSocket};
 use crate::store::remote::Batching;
 use crate::store::{Answer, Command, Request, Store, StoreError, apply_all, leases};
@@ -25,7 +26,6 @@ enum State {
 pub struct PendingCall {
     pub store: Arc<Store>,
     state: Mutex<State>,
-    queued_at: Micros,
     may_hold_slots: bool,
     /// The calls of a group go in order, one batch at a time. With `None`, order does not matter.
     #[pyo3(get)]
@@ -38,7 +38,6 @@ impl PendingCall {
         let keys = request.charges.iter().fold(0, |all, (_, key, _)| all ^ key.1);
         PendingCall {
             store: request.store.clone(),
-            queued_at: clock::uptime(),
             may_hold_slots: matches!(request.command, Command::Hold(_)),
             group: if is_by_key { Some(keys) } else { keeps_its_order.then_some(0) },
             state: Mutex::new(State::Queued(request)),
@@ -110,6 +109,7 @@ impl PendingCall {
 pub struct Batch {
     calls: Vec<Py<PendingCall>>,
     io: Arc<Io>,
+    needs_a_thread: AtomicBool,
     /// `None` while it runs, and once it is over.
     work: Mutex<Option<BoxFuture<'static, Vec<Answer>>>>,
 }
@@ -147,30 +147,39 @@ impl Drop for Batch {
 
 #[pymethods]
 impl Batch {
-    /// If the calls `have_queued`, the time that they spent on that counts as the store's.
+    /// The seconds that the calls have `queued_for` count as the store's.
     #[new]
-    fn new(calls: Vec<Py<PendingCall>>, have_queued: bool) -> Batch {
+    fn new(calls: Vec<Py<PendingCall>>, queued_for: Option<f64>) -> Batch {
         let with_request = |call: Py<PendingCall>| {
             Some((call.get().take_request_if(|_| true, State::Sent)?, call))
         };
         let (requests, calls): (Vec<_>, Vec<_>) =
             calls.into_iter().filter_map(with_request).unzip();
-        let queued_at = calls.first().filter(|_| have_queued).map(|first| first.get().queued_at);
-        let io = Arc::new(Io::non_blocking(queued_at));
+        let io = Arc::new(Io::non_blocking(queued_for.map(|seconds| (seconds * 1e6) as Micros)));
         let shared_io = io.clone();
         let work = Box::pin(async move { apply_all(&requests, &shared_io).await });
-        Batch { calls, io, work: Mutex::new(Some(work)) }
+        Batch { calls, io, needs_a_thread: false.into(), work: Mutex::new(Some(work)) }
     }
 
     /// Goes on without blocking. It returns a socket to wait on and the most seconds to wait, or
-    /// whether it is over. If it is not, only `finish` can go on.
-    fn advance(&self) -> Advanced {
-        match self.resume(false) {
+    /// whether it is over. If it is not, only `finish` can go on, and until then this gives `None`.
+    fn advance(&self) -> Option<Advanced> {
+        if self.needs_a_thread.load(Relaxed) {
+            return self
+                .calls
+                .iter()
+                .all(|call| call.get().is_over())
+                .then_some(Advanced::IsOver(true));
+        }
+        Some(match self.resume(false) {
             Some(Need::Readable(socket, timeout)) => {
                 Advanced::Waiting(Socket(socket), timeout.as_secs_f64())
             }
-            need => Advanced::IsOver(need.is_none()),
-        }
+            need => {
+                self.needs_a_thread.store(need.is_some(), Relaxed);
+                Advanced::IsOver(need.is_none())
+            }
+        })
     }
 
     /// Blocks until it is over.

@@ -115,7 +115,7 @@ pub fn interrupt(error: PyErr) -> Failure {
     // The call may have taken slots, which its caller will never free.
     leases::change_holder();
     drop(INTERRUPTION.replace(Some(error)));
-    Failure::Misconfigured("the call was interrupted".into())
+    Failure::Interrupted
 }
 
 /// Runs Python code during which other greenlets may run, and must not find our interruption.

@@ -1,11 +1,12 @@
 //! Polling the core's state machines. Calls that need no waiting are made here, so most work is
 //! done at its first poll. The rest becomes a `Task`, for `sluicegate._drive` to see through.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
 use super::clock::{Clocks, to_seconds};
 use super::hooks;
@@ -16,6 +17,15 @@ use crate::admission::queue::Waker;
 use crate::admission::{Machine, Step};
 use crate::clock::{self, recent};
 use crate::store::Answer;
+
+thread_local! {
+    /// What a signal handler raised while this thread was waking another waiter.
+    static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+fn interruption() -> PyResult<()> {
+    INTERRUPTION.take().map_or(Ok(()), Err)
+}
 
 pub enum Polled<T> {
     Done(T),
@@ -83,7 +93,9 @@ impl Driver {
         loop {
             recent::refresh();
             match machine.poll(self.answer.take(), recent::uptime())? {
-                Step::Done(is_admitted) => return Ok(Polled::Done(is_admitted)),
+                Step::Done(is_admitted) => {
+                    return interruption().map(|()| Polled::Done(is_admitted));
+                }
                 Step::Call(request) => {
                     clocks.read(py)?;
                     self.answer = Some(match request.try_apply() {
@@ -100,7 +112,11 @@ impl Driver {
                     log_notices(py, &request.store)?;
                 }
                 Step::Sleep(sleep) => match sleep.timer(self.is_on_a_loop.unwrap_or(true)) {
-                    Some(time) => return sleep_for(py, time),
+                    Some(time) => {
+                        return interruption()
+                            .and_then(|()| to_seconds(time).into_py_any(py))
+                            .map(Polled::Waiting);
+                    }
                     None => {
                         let until = clock::uptime() + sleep.time;
                         py.detach(|| while clock::uptime() < until {});
@@ -109,10 +125,6 @@ impl Driver {
             }
         }
     }
-}
-
-pub fn sleep_for<T>(py: Python<'_>, time: clock::Micros) -> PyResult<Polled<T>> {
-    Ok(Polled::Waiting(to_seconds(time).into_pyobject(py)?.into_any().unbind()))
 }
 
 /// The work's result if that needs no waiting, or else a `Task`.
@@ -172,13 +184,17 @@ impl Task {
     }
 
     /// `wake` is called, from any thread, to end a sleep early. `event_loop` is an id, or zero.
-    fn set_waker(&mut self, wake: Py<PyAny>, event_loop: usize) {
+    #[pyo3(signature = (wake, event_loop, goes_first=false))]
+    fn set_waker(&mut self, wake: Py<PyAny>, event_loop: usize, goes_first: bool) {
         let wake = move || {
             Python::try_attach(|py| {
-                wake.bind(py).invoke(()).map(drop).map_err(|error| error.write_unraisable(py, None))
+                if let Err(error) = wake.bind(py).invoke(()) {
+                    drop(INTERRUPTION.replace(Some(error)));
+                    _ = wake.bind(py).invoke(());
+                }
             });
         };
-        self.driver.new_waker = Some(Waker { wake: Some(Arc::new(wake)), event_loop });
+        self.driver.new_waker = Some(Waker { wake: Some(Arc::new(wake)), event_loop, goes_first });
         self.driver.is_on_a_loop = Some(event_loop != 0);
     }
 

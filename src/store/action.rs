@@ -73,3 +73,41 @@ impl Action<'_> {
         matches!(self, Action::Each([Order { degraded: true, .. }, ..]))
     }
 }
+
+/// An [`Action`] that owns its parts.
+#[derive(Clone)]
+pub enum Command {
+    Take,
+    Peek,
+    Hold(u64),
+    Each(Vec<Order>),
+    Reset,
+    Override(String),
+}
+
+impl From<Action<'_>> for Command {
+    fn from(action: Action) -> Command {
+        match action {
+            Action::Take => Command::Take,
+            Action::Peek => Command::Peek,
+            Action::Hold(holder) => Command::Hold(holder),
+            Action::Each(orders) => Command::Each(orders.into()),
+            Action::Reset => Command::Reset,
+            Action::Override(text) => Command::Override(text.into()),
+        }
+    }
+}
+
+impl Command {
+    #[inline]
+    pub fn action(&self) -> Action<'_> {
+        match self {
+            Command::Take => Action::Take,
+            Command::Peek => Action::Peek,
+            Command::Hold(holder) => Action::Hold(*holder),
+            Command::Each(orders) => Action::Each(orders),
+            Command::Reset => Action::Reset,
+            Command::Override(text) => Action::Override(text),
+        }
+    }
+}

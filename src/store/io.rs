@@ -35,17 +35,17 @@ pub struct Io {
     may_block: AtomicBool,
     /// Only one thread has an `Io` at a time, so this lock is never contended.
     need: Mutex<Need>,
-    /// The uptime at which the calls began to queue, if that counts towards the store's time-out.
-    pub queued_at: Option<Micros>,
+    /// How long the calls have queued, if that counts towards the store's time-out.
+    pub queued_for: Option<Micros>,
 }
 
 impl Io {
     pub fn blocking() -> Io {
-        Io { may_block: true.into(), need: Mutex::default(), queued_at: None }
+        Io { may_block: true.into(), need: Mutex::default(), queued_for: None }
     }
 
-    pub fn non_blocking(queued_at: Option<Micros>) -> Io {
-        Io { may_block: false.into(), need: Mutex::default(), queued_at }
+    pub fn non_blocking(queued_for: Option<Micros>) -> Io {
+        Io { may_block: false.into(), need: Mutex::default(), queued_for }
     }
 
     pub fn may_block(&self) -> bool {

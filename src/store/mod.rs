@@ -34,7 +34,7 @@ use smallvec::smallvec;
 use crate::clock::{Clock, Micros};
 use crate::key::Digest;
 use crate::rule::Rule;
-pub use action::{Action, Charge, Order};
+pub use action::{Action, Charge, Command, Order};
 pub use backend::Backend;
 use backend::Current;
 pub use fallback::OnError;
@@ -46,7 +46,7 @@ pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
 use remote::{Remote, fill_gaps};
 pub use report::{Outcomes, Report, all_fit};
-pub use request::{Answer, Command, Request, apply_all};
+pub use request::{Answer, Request, apply_all};
 pub use table::Evicted;
 
 /// Enough to spread the cost of the locks, while others wait only microseconds.

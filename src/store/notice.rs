@@ -11,6 +11,7 @@ pub enum Event {
     Damaged = 2,
     Failed = 4,
     Recovered = 8,
+    Unserved = 16,
 }
 
 #[derive(Default)]
@@ -19,6 +20,7 @@ pub struct Notices {
     evicted: AtomicU64,
     quiet_until: AtomicI64,
     cause: Striped<String>,
+    unserved: Striped<String>,
 }
 
 impl Notices {
@@ -39,10 +41,21 @@ impl Notices {
     #[cold]
     pub fn evicted(&self, keys: u64) {
         self.evicted.store(keys, Relaxed);
+        self.note_now_and_then(Event::Full);
+    }
+
+    /// Has it said, at most once a minute, that `on_error` has decided a call to a working store.
+    #[cold]
+    pub fn unserved(&self, cause: &str) {
+        self.unserved.with(|last| cause.clone_into(last));
+        self.note_now_and_then(Event::Unserved);
+    }
+
+    fn note_now_and_then(&self, event: Event) {
         let now = clock::uptime();
         if now >= self.quiet_until.load(Relaxed) {
             self.quiet_until.store(now + 60 * SECOND, Relaxed);
-            self.note(Event::Full);
+            self.note(event);
         }
     }
 
@@ -54,7 +67,8 @@ impl Notices {
     #[cold]
     pub fn take(&self) -> Vec<String> {
         let unsaid = self.unsaid.swap(0, Relaxed);
-        let events = [Event::Full, Event::Damaged, Event::Failed, Event::Recovered];
+        let events =
+            [Event::Full, Event::Damaged, Event::Unserved, Event::Failed, Event::Recovered];
         events
             .into_iter()
             .filter(|event| unsaid & *event as u32 != 0)
@@ -72,6 +86,9 @@ impl Notices {
             Event::Damaged => "part of the store was damaged, so its keys start afresh".into(),
             Event::Failed => {
                 self.cause.with(|cause| format!("{cause}; on_error applies meanwhile"))
+            }
+            Event::Unserved => {
+                self.unserved.with(|cause| format!("{cause}; on_error applies to those calls"))
             }
             Event::Recovered => "the store has recovered".into(),
         }

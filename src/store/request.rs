@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::io::Io;
 use super::overrides::Overridden;
 use super::remote::{Failure, Remote};
-use super::{Action, Charge, Order, Outcomes, Report, Store, StoreError};
+use super::{Action, Charge, Command, Outcomes, Report, Store, StoreError};
 use crate::clock;
 use crate::key::Digest;
 use crate::rule::Rule;
@@ -16,17 +16,6 @@ use crate::rule::Rule;
 const MAX_OVERRIDE_CHANGES: usize = 32;
 
 pub type Answer = Result<Outcomes, StoreError>;
-
-/// An [`Action`] that owns its parts.
-#[derive(Clone)]
-pub enum Command {
-    Take,
-    Peek,
-    Hold(u64),
-    Each(Vec<Order>),
-    Reset,
-    Override(String),
-}
 
 /// The rules, the key and the tokens.
 type OwnedCharge = (Arc<[Rule]>, Digest, u64);
@@ -39,28 +28,13 @@ pub struct Request {
 
 impl Request {
     pub fn new(store: &Store, action: Action, charges: &[Charge]) -> Request {
-        let command = match action {
-            Action::Take => Command::Take,
-            Action::Peek => Command::Peek,
-            Action::Hold(holder) => Command::Hold(holder),
-            Action::Each(orders) => Command::Each(orders.into()),
-            Action::Reset => Command::Reset,
-            Action::Override(text) => Command::Override(text.into()),
-        };
         let charges = charges.iter().map(|charge| (charge.rules.into(), charge.key, charge.tokens));
-        Request { store: store.clone().into(), command, charges: charges.collect() }
+        Request { store: store.clone().into(), command: action.into(), charges: charges.collect() }
     }
 
     #[inline]
     pub fn action(&self) -> Action<'_> {
-        match &self.command {
-            Command::Take => Action::Take,
-            Command::Peek => Action::Peek,
-            Command::Hold(holder) => Action::Hold(*holder),
-            Command::Each(orders) => Action::Each(orders),
-            Command::Reset => Action::Reset,
-            Command::Override(text) => Action::Override(text),
-        }
+        self.command.action()
     }
 
     #[inline]
@@ -97,6 +71,11 @@ impl Request {
             Err(Failure::Outage(why)) => {
                 self.store.fail_over(StoreError(why), call.action, &call.charges(&self.charges()))
             }
+            Err(Failure::Unserved(why)) => {
+                remote.notices.unserved(&why);
+                self.store.fail_over(StoreError(why), call.action, &call.charges(&self.charges()))
+            }
+            Err(Failure::Interrupted) => Err(StoreError("the call was interrupted".into())),
             Err(Failure::Misconfigured(why)) => {
                 self.store.metrics.iter().for_each(|metrics| metrics.note_error());
                 Err(StoreError(why))
@@ -143,7 +122,7 @@ pub async fn apply_all(requests: &[Request], io: &Io) -> Vec<Answer> {
             .iter()
             .map(|(request, call, _)| request.store.call(call, &request.charges()))
             .collect();
-        let start = io.queued_at.unwrap_or_else(clock::uptime);
+        let start = clock::uptime() - io.queued_for.unwrap_or(0);
         let results = remote.apply(&calls, io).await;
         let took = clock::uptime() - start;
         drop(calls);

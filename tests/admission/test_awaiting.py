@@ -10,9 +10,8 @@ import weakref
 
 import pytest
 import trio
-from support.loops import each_loop, until
+from support.loops import each_loop, until, until_no_call_is_under_way
 from support.own_store import Dictionary
-from support.servers import wait_for
 
 from sluicegate import Limiter, StoreError
 from sluicegate._drive import pipelines
@@ -196,7 +195,73 @@ def test_time_in_a_databases_queue_counts_towards_its_timeout(caplog):
 
     assert 2 <= sum(asyncio.run(main())) <= 14
     assert "calls queue for longer than its time-out" in caplog.text
-    wait_for(lambda: limiter.allow("later"))
+    assert limiter.allow("later")  # The store itself has not been given up.
+
+
+def test_settlements_and_releases_outlast_a_long_queue():
+    own = Dictionary()
+    own.max_connections, own.timeout = 2, 0.05
+    limiter = limiter_on(own, RATE)
+
+    async def leave(reservation):
+        async with reservation:
+            await reservation.settle(40)
+
+    async def main():
+        reservations = [await limiter.aio.reserve(key=key) for key in range(60)]
+        own.before = lambda method: time.sleep(0.01)
+        await asyncio.gather(*map(leave, reservations))
+
+    asyncio.run(main())
+    own.before = lambda method: None
+    assert all(limiter.peek(60, key).remaining == 5 for key in range(60))
+    assert not any(limiter.peek(61, key) for key in range(60))
+
+
+def test_an_app_that_computes_does_not_use_up_the_databases_timeout():
+    own = Dictionary()
+    own.max_connections, own.timeout = 1, 0.5
+    limiter = limiter_on(own)
+
+    async def main():
+        with own.holding_replies() as held:
+            calls = asyncio.gather(*map(limiter.aio.allow, range(20)))
+            await until(held.is_set)
+            end = time.process_time() + 0.6
+            while time.process_time() < end:
+                pass
+        return await calls
+
+    assert all(asyncio.run(main()))
+
+
+def test_a_reservation_can_be_settled_from_a_worker_thread(store):
+    limiter = limiter_on(store)
+
+    async def main():
+        async with limiter.aio.reserve(10) as reservation:
+            await asyncio.to_thread(reservation.settle, 70)
+
+    asyncio.run(main())
+    assert limiter.peek().remaining == 30
+
+
+def test_a_loop_goes_on_after_a_signal_handler_has_raised_in_a_send(redis_url, monkeypatch):
+    limiter = limiter_on(redis_url)
+
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    async def main():
+        monkeypatch.setattr(pipelines._LoopPipeline, "_advance", interrupt)
+        with pytest.raises(TimeoutError):
+            await limiter.aio.consume(7)
+        assert await limiter.aio.consume(3)
+        await until_no_call_is_under_way()
+
+    asyncio.run(main())
+    assert limiter.peek().remaining == 97
 
 
 def test_a_drivers_own_bug_reaches_the_async_caller():

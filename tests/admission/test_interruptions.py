@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.own_store import Dictionary
@@ -85,6 +86,19 @@ def test_a_signal_handler_can_use_the_key_of_the_call_that_it_interrupts():
     assert answers == [True, True] and limiter.peek().remaining == 3
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+def test_a_signal_handler_does_not_queue_behind_the_waiter_that_it_interrupts():
+    code = """
+import signal, sluicegate
+limiter = sluicegate.Limiter("2/second burst 1")
+limiter.acquire()
+signal.signal(signal.SIGALRM, lambda *_: print("handler", limiter.acquire(timeout=20)))
+signal.setitimer(signal.ITIMER_REAL, 0.05)
+print("main", limiter.acquire())
+"""
+    assert sorted(output_of(code).splitlines()) == ["handler True", "main True"]
+
+
 UNDER_GEVENT = """
 from gevent import monkey; monkey.patch_all()
 import gevent, redis, sluicegate, sys
@@ -121,3 +135,24 @@ print(slots.peek(9).remaining)
 
 def test_a_redis_url_lets_other_greenlets_run_and_a_killed_one_keeps_nothing(fleet):
     assert output_of(UNDER_GEVENT, fleet.start().url).split() == ["True"] * 4 + ["1"]
+
+
+KILLED_IN_A_WRITE = """
+from gevent import monkey; monkey.patch_all()
+import gevent, sluicegate, sys
+sys.path.insert(0, sys.argv[1])
+from support.own_store import Dictionary
+
+own = Dictionary()
+limiter = sluicegate.Limiter("9/hour; 1 concurrent", store=own, name="x", on_error="raise")
+with own.holding_replies() as held:
+    caller = gevent.spawn(limiter.reserve, 5)
+    held.wait()
+    caller.kill()
+gevent.wait(timeout=10)
+print(limiter.peek(9).remaining)
+"""
+
+
+def test_a_greenlet_that_is_killed_in_a_database_write_keeps_nothing():
+    assert output_of(KILLED_IN_A_WRITE, str(Path(__file__).parents[1])) == "1\n"

@@ -1,11 +1,15 @@
 """The charge loop that every gate shares, where its stages wait, raise or overlap."""
 
 import asyncio
+import contextlib
 import logging
+import sys
 import threading
 
 import fastapi
+import httpx
 import pytest
+from support.loops import until_no_call_is_under_way
 from support.own_store import Dictionary
 from support.web import admitted, send, view
 
@@ -63,6 +67,80 @@ def test_helpers_that_run_together_in_one_request_are_each_charged(store):
 
     assert admitted(app, tries=2) == 2
     assert [gate.usage(name).remaining for name in "abc"] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"key": lambda request: 1 / 0}, {"key": everyone}, {"key": everyone, "max_wait": 7200}],
+    ids=["raises", "refuses", "is cancelled"],
+)
+def test_a_helpers_failure_that_the_endpoint_catches_keeps_the_endpoints_charge(store, options):
+    app = fastapi.FastAPI()
+    gate = Gate(app, store=store)
+
+    @gate.limit("1/hour", **options)
+    async def helper():
+        pass
+
+    @app.get("/")
+    @gate.limit("3/hour")
+    async def endpoint():
+        for _ in range(2):
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(helper(), 0.05)
+
+    assert admitted(app, tries=5) == 3
+
+
+def test_a_helper_that_is_admitted_after_its_request_has_ended_holds_no_slot(store):
+    app, stragglers = fastapi.FastAPI(), []
+    gate = Gate(app, store=store)
+
+    async def late(request):
+        await has_ended.wait()
+        return "everybody"
+
+    @gate.limit("1 concurrent", key=late, name="slot")
+    async def helper():
+        pass
+
+    @app.get("/")
+    async def endpoint():
+        stragglers.append(asyncio.ensure_future(helper()))
+        await asyncio.sleep(0)
+
+    async def main():
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
+            await client.get("/")
+        has_ended.set()
+        await asyncio.gather(*stragglers)
+        await until_no_call_is_under_way()
+
+    has_ended = asyncio.Event()
+    asyncio.run(main())
+    assert gate.usage("slot", "everybody").remaining == 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it needs TaskGroup")
+def test_refusals_in_a_task_group_are_one_429(store):
+    app = fastapi.FastAPI()
+    gate = Gate(app, store=store)
+
+    async def helper():
+        pass
+
+    helpers = [gate.limit("1/hour", name=name)(helper) for name in "ab"]
+
+    @app.get("/")
+    @gate.limit("5/hour", key=everyone, name="endpoint")
+    async def endpoint():
+        async with asyncio.TaskGroup() as group:
+            for limited in helpers:
+                group.create_task(limited())
+
+    assert [send(app).status_code for _ in range(3)] == [200, 429, 429]
+    assert gate.usage("endpoint").remaining == 4
 
 
 def test_a_plain_function_may_return_an_awaitable(web, app, gate):

@@ -168,9 +168,18 @@ def test_a_process_has_only_so_many_connections_and_one_caller_at_a_key(own):
     limiter = limiter_on(own, "1000/hour")
     with ThreadPoolExecutor(12) as pool:
         assert all(pool.map(limiter.allow, ["hot"] * 60))
-        assert max(most) == 1 and len(own.calls) == 60
+        assert max(most) == 1 and limiter.peek(key="hot").remaining == 940
         assert all(pool.map(limiter.allow, range(60)))
         assert max(most) == 3
+
+
+def test_callers_who_wait_for_one_key_share_a_write_and_each_get_their_own_answer(own):
+    limiter = limiter_on(own, "1000/hour")
+    own.before = lambda method: time.sleep(0.02)  # The others arrive meanwhile.
+    with ThreadPoolExecutor(20) as pool:
+        decisions = list(pool.map(limiter.decide, [1, 5000] * 20))
+    assert own.calls.count("replace") < 20 and not any(decisions[1::2])
+    assert sorted(it.remaining for it in decisions[::2]) == list(range(980, 1000))
 
 
 def test_callers_in_the_queue_share_one_failure(own):

@@ -32,6 +32,6 @@ async def until_no_call_is_under_way():
         await asyncio.sleep(0 if quiet_rounds else 0.001)
         on_loops = pipelines._on_loops.values()
         is_busy = pipelines._on_threads or any(
-            it._queue or it._room < it._max_batches for it in on_loops if it._loop.is_running()
+            it._queue or it._in_flight for it in on_loops if it._loop.is_running()
         )
         quiet_rounds = 0 if is_busy else quiet_rounds + 1

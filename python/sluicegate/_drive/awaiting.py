@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar, cast
 
 from sluicegate._drive import blocking, pipelines
-from sluicegate._drive.wakers import Waker, new_waker
+from sluicegate._drive.wakers import Waker, is_on_a_loop, new_waker
 from sluicegate._native import PendingCall, Task
 
 Result = TypeVar("Result")
@@ -42,7 +42,7 @@ async def drive_async(task: Task[Result] | Result) -> Result:
         raise
     except BaseException:
         task.cancel()
-        await Background(task, waker, call).wait(_WAIT_FOR_UNDOING)
+        await Background(task, waker).wait(_WAIT_FOR_UNDOING)
         raise
     return cast(Result, task.result)
 
@@ -50,13 +50,15 @@ async def drive_async(task: Task[Result] | Result) -> Result:
 class Background:
     """Sees through a task that only makes calls, whether or not anyone waits for it."""
 
-    def __init__(
-        self, task: Task[Any], waker: Waker | None = None, call: PendingCall | None = None
-    ) -> None:
-        """`call` has been submitted already, with `waker`."""
-        self._task, self._call, self._waker = task, call, waker or new_waker()
+    def __init__(self, task: Task[Any], waker: Waker | None = None) -> None:
+        """Off the loop, as on a worker thread or once the loop has closed, it blocks instead."""
         self._error: Exception | None = None
-        self._is_done = False
+        self._is_done = not is_on_a_loop()
+        if self._is_done:
+            blocking.drive(task)
+            return
+        self._task, self._waker = task, waker or new_waker()
+        self._call: PendingCall | None = None
         self._waker.on_wake = self._resume
         self._poll()
         if not self._is_done:

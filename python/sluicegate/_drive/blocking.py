@@ -16,6 +16,9 @@ Result = TypeVar("Result")
 # On Windows, Ctrl-C does not interrupt a wait for a lock.
 _LONGEST_SLEEP = 0.05 if os.name == "nt" else threading.TIMEOUT_MAX
 
+_sleepers: set[int] = set()
+"""A thread that begins to wait while it sleeps is in a signal handler."""
+
 
 def without_waiting(work: Awaitable[Result]) -> Result:
     """Runs a coroutine that has no need to suspend, so that sync code can share its logic."""
@@ -42,11 +45,11 @@ def drive(
             asleep.release()
 
     try:
-        task.set_waker(wake, 0)
+        task.set_waker(wake, 0, goes_first=threading.get_ident() in _sleepers)
         step = task.poll()
         while step is not None:
             if isinstance(step, float):
-                asleep.acquire(timeout=min(step, _LONGEST_SLEEP))
+                _sleep(asleep, step)
                 step = task.poll()
             elif isinstance(step, PendingCall):
                 make_calls([step], task)
@@ -59,6 +62,14 @@ def drive(
     return cast(Result, task.result)
 
 
+def _sleep(asleep: threading.Lock, seconds: float) -> None:
+    try:
+        _sleepers.add(threading.get_ident())
+        asleep.acquire(timeout=min(seconds, _LONGEST_SLEEP))
+    finally:
+        _sleepers.discard(threading.get_ident())
+
+
 def undo(task: Task[Any]) -> None:
     """Gives back what the task has charged, unless another caller has its call in flight."""
     task.cancel()
@@ -69,28 +80,35 @@ def undo(task: Task[Any]) -> None:
 
 def make_calls(calls: list[PendingCall], task: Task[Any] | None = None) -> None:
     """Blocks until the calls, which are on one store and may be `task`'s, have their answers."""
-    batch, monkey = Batch(calls, False), sys.modules.get("gevent.monkey")
-    # A Python driver's sockets are gevent's already, where ours would block every greenlet.
-    if not (monkey and monkey.is_module_patched("socket") and calls and calls[0].is_native):
+    batch, monkey = Batch(calls, None), sys.modules.get("gevent.monkey")
+    if not (monkey and monkey.is_module_patched("socket") and calls):
         return batch.finish()
     import gevent
 
     # In a greenlet of its own, the batch outlives a caller that is killed or times out.
-    worker = gevent.spawn(_finish_cooperatively, batch)
+    worker = gevent.spawn(_finish_cooperatively, batch, calls[0].is_native)
     try:
-        worker.get()
+        error = worker.get()
     except BaseException:
         if task is not None:
             worker.link(lambda _: undo(task))
         raise
+    if error is not None:
+        raise error
     return None
 
 
-def _finish_cooperatively(batch: Batch) -> None:
+def _finish_cooperatively(batch: Batch, is_native: bool) -> Exception | None:
+    """Returns any error of the driver's, which gevent would print if it were raised."""
     import gevent.socket
 
-    while not isinstance(step := batch.advance(), bool):
+    while isinstance(step := batch.advance(), tuple):
         with contextlib.suppress(TimeoutError):  # The batch keeps the time itself.
             gevent.socket.wait_read(step[0].fileno(), step[1])
-    if not step:
-        gevent.get_hub().threadpool.apply(batch.finish)
+    try:
+        if not step:
+            # A Python driver's sockets are gevent's already, where ours would block every greenlet.
+            gevent.get_hub().threadpool.apply(batch.finish) if is_native else batch.finish()
+    except Exception as error:
+        return error
+    return None

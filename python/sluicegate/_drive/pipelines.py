@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -21,7 +22,7 @@ _Queue = dict[PendingCall, Waker]
 
 _FULL_BATCH = 50
 """A batch of this size goes at once, so that the server works while the loop makes the next."""
-_TIMER_ERROR = 0.002  # Some loops count whole milliseconds.
+_TICK = 0.1
 _CAN_WATCH_SOCKETS = os.name == "posix"  # Windows's default loop has no `add_reader`.
 
 
@@ -40,74 +41,90 @@ class _LoopPipeline:
     """For a store whose sockets the loop can watch. Only making a connection takes a thread.
 
     Setting up a reader and a timer costs a third of a call, so both are kept from call to call.
+    A signal handler may raise anywhere in here, and the timer then takes up what was left undone.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, max_batches: int) -> None:
-        self._loop = loop
+        self._loop, self._max_batches = loop, max_batches
         self._queue: _Queue = {}
-        self._room = self._max_batches = max_batches
+        self._in_flight: dict[Batch, _Queue] = {}
         self._expects_a_lone_call = True
         self._watched: dict[int, Socket] = {}
-        self._waiting: dict[int, tuple[Batch, _Queue]] = {}
-        self._timer: asyncio.TimerHandle | None = None
+        self._waiting: dict[int, Batch] = {}
+        self._has_timer = False
 
     def submit(self, call: PendingCall, waker: Waker) -> None:
+        if not self._has_timer:
+            self._set_timer()
         self._queue[call] = waker
-        is_lone = self._expects_a_lone_call and self._room == self._max_batches
-        if is_lone or len(self._queue) == _FULL_BATCH:
+        if (self._expects_a_lone_call and not self._in_flight) or len(self._queue) == _FULL_BATCH:
             self._send()
         elif len(self._queue) == 1:
             self._loop.call_soon(self._send)
 
     def _send(self) -> None:
-        if self._queue and self._room:
-            queue, self._queue = self._queue, {}
-            self._expects_a_lone_call = len(queue) == 1 and self._room == self._max_batches
-            self._room -= 1
-            self._advance(Batch([*queue], True), queue)
+        if self._queue and len(self._in_flight) < self._max_batches:
+            self._expects_a_lone_call = len(self._queue) == 1 and not self._in_flight
+            batch = Batch([*self._queue], None)
+            self._in_flight[batch], self._queue = self._queue, {}
+            self._advance(batch)
 
-    def _advance(self, batch: Batch, queue: _Queue) -> None:
+    def _advance(self, batch: Batch) -> None:
         step = batch.advance()
         if step is True:
-            return self._end(queue)
-        if step is False:
-            return _start_thread(partial(self._finish_on_a_thread, batch, queue))
-        socket, seconds = step
-        self._waiting[number := socket.fileno()] = batch, queue
-        if number not in self._watched:
-            self._watched[number] = socket
-            self._loop.add_reader(number, self._resume, number)
-        if self._timer is None or self._loop.time() + seconds < self._timer.when() - _TIMER_ERROR:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = self._loop.call_later(seconds, self._resume_all)
-        return None
+            _wake_all(self._in_flight.get(batch, {}).values())
+            self._in_flight.pop(batch, None)
+            self._send()
+        elif step is False:
+            _start_thread(partial(self._finish_on_a_thread, batch, self._in_flight[batch]))
+        elif step is not None:
+            socket, seconds = step
+            self._waiting[number := socket.fileno()] = batch
+            if number not in self._watched:
+                self._loop.add_reader(number, self._resume, number)
+                self._watched[number] = socket
+            if seconds < _TICK:
+                self._loop.call_later(seconds, self._advance, batch)
 
     def _resume(self, number: int) -> None:
-        if waiting := self._waiting.pop(number, None):
-            self._advance(*waiting)
-        elif number in self._watched:  # It is idle or closed, or a thread is using it.
+        if batch := self._waiting.pop(number, None):
+            self._advance(batch)
+        else:  # It is idle or closed, or a thread is using it.
             self._loop.remove_reader(number)
-            del self._watched[number]
+            self._watched.pop(number, None)
 
-    def _resume_all(self) -> None:
-        """Each batch finds out for itself whether its time is up."""
-        self._timer = None
+    def _set_timer(self) -> None:
+        self._loop.call_later(_TICK, self._tick)
+        self._has_timer = True
+
+    def _tick(self) -> None:
+        """Lets go of the sockets. Each batch then finds out whether its time is up."""
+        self._has_timer = False
+        if self._queue or self._in_flight:
+            self._set_timer()
+        self._waiting.clear()
         for number in [*self._watched]:
             self._resume(number)
-        if self._watched and self._timer is None:
-            self._timer = self._loop.call_later(0, self._resume_all)
+        for batch in [*self._in_flight]:
+            self._advance(batch)
+        self._send()
 
     def _finish_on_a_thread(self, batch: Batch, queue: _Queue) -> None:
         _finish(batch, queue.values())
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._end, queue)
+            self._loop.call_soon_threadsafe(self._advance, batch)
 
-    def _end(self, queue: _Queue) -> None:
-        self._room += 1
-        if self._queue:
-            self._send()
-        _wake_all(queue.values())
+
+class _Stopwatch:
+    """Times a wait for the store, which the app's own computing is not, though it holds the GIL."""
+
+    def __init__(self) -> None:
+        self._started, self._computed = time.monotonic(), time.process_time()
+
+    def seconds(self) -> float:
+        passed = time.monotonic() - self._started
+        # A fifth always counts, so that the queue of a busy process is bounded too.
+        return max(passed - (time.process_time() - self._computed), passed / 5)
 
 
 class _ThreadPipeline:
@@ -115,7 +132,7 @@ class _ThreadPipeline:
 
     def __init__(self, store: int) -> None:
         self._store = store
-        self._queues = OrderedDict[int | None, _Queue]()
+        self._queues = OrderedDict[int | None, tuple[_Queue, _Stopwatch]]()
         self._in_flight: set[int] = set()
         """The groups that have a batch in flight."""
         self._threads = 0
@@ -125,7 +142,9 @@ class _ThreadPipeline:
         with _lock:
             self = _on_threads.get(store) or _on_threads.setdefault(store, _ThreadPipeline(store))
             is_new = call.group not in self._queues and call.group not in self._in_flight
-            self._queues.setdefault(call.group, {})[call] = waker
+            if call.group not in self._queues:
+                self._queues[call.group] = {}, _Stopwatch()
+            self._queues[call.group][0][call] = waker
             if not is_new or self._threads == call.max_batches:
                 return
             self._threads += 1
@@ -134,8 +153,8 @@ class _ThreadPipeline:
     def _work(self) -> None:
         group = None
         while taken := self._take_next(group):
-            group, queue = taken
-            _finish(Batch([*queue], True), queue.values())
+            group, queue, queued = taken
+            _finish(Batch([*queue], queued.seconds()), queue.values())
             by_loop: dict[object, list[Waker]] = {}
             for waker in queue.values():
                 by_loop.setdefault(waker.loop, []).append(waker)
@@ -143,14 +162,14 @@ class _ThreadPipeline:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     wakers[0].call_soon(_wake_all, wakers)
 
-    def _take_next(self, ended: int | None) -> tuple[int | None, _Queue] | None:
+    def _take_next(self, ended: int | None) -> tuple[int | None, _Queue, _Stopwatch] | None:
         """With `None`, the calling thread has to stop."""
         with _lock:
             self._in_flight.discard(ended)
             for group in self._queues:
                 if group not in self._in_flight:
                     self._in_flight.update(() if group is None else [group])
-                    return group, self._queues.pop(group)
+                    return group, *self._queues.pop(group)
             self._threads -= 1
             if not self._threads:
                 del _on_threads[self._store]

@@ -5,12 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
+_LONGEST_SHUTDOWN = 2.0
+"""How long a loop that is ending waits for refunds, whatever the store's time-out."""
+
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 """In a coroutine, `None` means Trio, on which Starlette also runs through AnyIO."""
+
+
+def is_on_a_loop() -> bool:
+    if running_loop() is None and (trio := sys.modules.get("trio")):
+        with contextlib.suppress(RuntimeError):
+            return trio.lowlevel.current_trio_token() is not None
+    return running_loop() is not None
 
 
 def new_waker() -> Waker:
@@ -115,7 +126,8 @@ class _AsyncioWaker(Waker):
         async def until_finished() -> AsyncGenerator[None]:
             with contextlib.suppress(GeneratorExit):
                 yield
-            await finished
+            if not finished.done():
+                await asyncio.wait([finished], timeout=_LONGEST_SHUTDOWN)
 
         def run_to_the_next_stop(_: object = None) -> None:
             with contextlib.suppress(StopIteration, StopAsyncIteration):
@@ -156,7 +168,7 @@ class _TrioWaker(Waker):
 
     def keep_the_loop_running(self) -> None:
         self._forget_the_sleeper()
-        self._trio.lowlevel.spawn_system_task(self.finished, math.inf)
+        self._trio.lowlevel.spawn_system_task(self.finished, _LONGEST_SHUTDOWN)
 
     async def finished(self, seconds: float) -> None:
         with self._trio.CancelScope(deadline=self._trio.current_time() + seconds, shield=True):

@@ -56,6 +56,8 @@ class AsgiAdmission(Admission):
             if not await drive_async(started):
                 raise Refused
         finally:
+            if self.plan is NO_PLAN:  # The request has ended meanwhile, without this task.
+                await self.close_async()
             if hasattr(self, "seen"):
                 self.receive = partial(_replay, self.seen, self.receive)
                 del self.seen
@@ -86,6 +88,16 @@ class Refused(Exception):
     """Carries a refusal out of the endpoint, past anything that might take it for a result."""
 
 
+def _is_refusal(error: BaseException) -> bool:
+    """A task group raises its tasks' errors together."""
+    together = getattr(error, "exceptions", None)
+    return (
+        all(map(_is_refusal, together))
+        if isinstance(together, tuple) and together
+        else isinstance(error, Refused)
+    )
+
+
 def guard(handle: AsgiApp, route_id: object) -> AsgiApp:
     """Runs a route's early limits, then its handler. Apps can share routes, so it knows no app."""
 
@@ -109,11 +121,12 @@ def guard(handle: AsgiApp, route_id: object) -> AsgiApp:
             if scope["type"] == "websocket":
                 receive = _limiting_messages(admission.message_plan, scope, receive, send)
             await handle(scope, receive, send)
-        except Refused:
-            await admission.refused_by._refuse(admission, send)
         except Exception as error:
-            admission.status = admission.status or getattr(error, "status_code", None)
-            raise
+            if admission.status is not None or not _is_refusal(error):
+                admission.status = admission.status or getattr(error, "status_code", None)
+                raise
+            admission.expect_status(None)
+            await admission.refused_by._refuse(admission, send)
         finally:
             _current.reset(token)
             admission.plan = NO_PLAN  # A task that outlives the request is no part of it.

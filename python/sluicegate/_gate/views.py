@@ -61,7 +61,8 @@ class ViewGate(BaseGate[App]):
                 raise RuntimeError(f"a limit with Depends goes on an endpoint, not on {where[0]}")
             applies = limit.rate is not None and limit.covers(self._current_method())
             place = (*plan.place, *where)
-            return Stage([(limit, account.budget(limit, place))], self) if applies else None
+            members = [(limit, account.budget(limit, place))] if applies else None
+            return Stage(members, self, is_catchable=True) if members else None
         if self._is_serving():
             raise RuntimeError(not_attached(where[0] or "this view"))
         return None

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::{Phase, SLOT_POLL, Wait, leaking_time};
+use super::{Phase, SLOT_POLL, Wait, leaking_time, number_for};
 use crate::admission::{Claim, queue};
 use crate::algorithm::Op;
 use crate::clock::{Micros, NEVER};
@@ -99,7 +99,7 @@ impl Wait {
             _ => {}
         }
         if self.entry.is_none() {
-            self.number = queue::next_number();
+            self.number = number_for(&self.waker);
         }
         self.join(slowest);
         let turn = self.now() + delay;

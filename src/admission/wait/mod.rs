@@ -84,7 +84,7 @@ impl Wait {
             started: (store.clock.manual().map_or(uptime, |time| time.now()), uptime),
             store,
             uptime,
-            number: queue::next_number(),
+            number: number_for(waker),
             phase: Phase::Arriving,
             entry: None,
             waker: waker.clone(),
@@ -94,7 +94,10 @@ impl Wait {
     }
 
     pub fn set_waker(&mut self, waker: &Waker) {
-        self.entry.iter_mut().for_each(|entry| entry.set_waker(waker));
+        if waker.goes_first {
+            self.number = number_for(waker);
+        }
+        self.entry.iter_mut().for_each(|entry| entry.set_waker(waker, self.number));
         (self.waker, self.has_yielded) = (waker.clone(), false);
     }
 
@@ -262,6 +265,10 @@ impl Wait {
         self.entry.iter().for_each(|entry| entry.expect_in(sleep.time));
         sleep
     }
+}
+
+fn number_for(waker: &Waker) -> u64 {
+    if waker.goes_first { queue::first_number() } else { queue::next_number() }
 }
 
 fn leaky(rules: &[Rule]) -> impl Iterator<Item = &Rule> {

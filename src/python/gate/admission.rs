@@ -44,11 +44,7 @@ pub struct RequestAdmission {
     respond: Option<Py<PyAny>>,
     /// The limits that it has met which have a `count_if`.
     conditional: Vec<Py<Budget>>,
-    /// Whether one of the request's tasks is polling `admission`.
-    pub is_charging: bool,
-    /// The gate whose limit refused it.
-    #[pyo3(get)]
-    pub refused_by: Option<Py<PyAny>>,
+    failure: Option<Box<Failure>>,
     /// Whether there may be something to do when the response ends.
     #[pyo3(get, set)]
     pub is_open: bool,
@@ -60,21 +56,60 @@ pub struct RequestAdmission {
     headers: Option<Py<PyAny>>,
 }
 
+/// A refusal, an error or a cancellation, on the way through some of the request's limits.
+struct Failure {
+    /// The claims that were refused, and their gate.
+    refusal: Option<(Admission, Py<PyAny>)>,
+    /// If the view may have caught it, the status which shows that it did not.
+    only_with_status: Option<u16>,
+}
+
 impl RequestAdmission {
     #[inline]
-    pub fn add(&mut self, stage: &Bound<'_, Stage>, claims: Vec<Claim>) {
-        self.admission.add(claims);
-        for member in &stage.get().members {
-            self.clocks.include(stage.py(), &member.budget.get().clocks);
-            if member.budget.get().count_if.is_some() {
-                self.conditional.push(member.budget.clone_ref(stage.py()));
-                self.is_open = true;
-            }
+    pub fn note_stage(&mut self, py: Python<'_>, stage: &Stage) {
+        self.clocks.include(py, stage.clocks());
+        let budgets = stage.members.iter().map(|member| &member.budget);
+        let conditional = budgets.filter(|budget| budget.get().count_if.is_some());
+        self.conditional.extend(conditional.map(|budget| budget.clone_ref(py)));
+    }
+
+    #[inline]
+    pub fn note_admitted(&mut self, admitted: &mut Admission) {
+        self.admission.join(admitted);
+        self.is_open |= self.admission.is_open() || !self.conditional.is_empty();
+    }
+
+    /// If the request ends this way, `finish` refunds all that it was charged before.
+    pub fn note_failure(&mut self, py: Python<'_>, stage: &Stage, refused: Option<Admission>) {
+        // Of tasks that fail side by side, the app hears of a refusal first.
+        if refused.is_some() || self.failure.is_none() {
+            let status = if refused.is_some() { 429 } else { 500 };
+            let refusal = refused.map(|refused| (refused, stage.gate.clone_ref(py)));
+            let only_with_status = stage.is_catchable.then_some(status);
+            self.failure = Some(Failure { refusal, only_with_status }.into());
         }
+        self.is_open |= !self.admission.claims().is_empty();
+    }
+
+    /// The failure, if the response shows that the request has ended in it.
+    fn final_failure(&self) -> Option<&Failure> {
+        let is_final = |status| status == self.status.unwrap_or(500);
+        self.failure.as_deref().filter(|failure| failure.only_with_status.is_none_or(is_final))
+    }
+
+    /// What the header fields are about.
+    #[inline]
+    fn shown(&self) -> &Admission {
+        let refusal = self.final_failure().and_then(|failure| failure.refusal.as_ref());
+        refusal.map_or(&self.admission, |(refused, _)| refused)
+    }
+
+    fn refused(&self) -> PyResult<&(Admission, Py<PyAny>)> {
+        self.failure.as_ref().and_then(|failure| failure.refusal.as_ref()).ok_or_else(not_refused)
     }
 
     fn refusal(&self) -> PyResult<(Verdict<'_>, &Claim)> {
-        self.admission.decisive().ok_or_else(no_limit)
+        self.refused()?.0.decisive().ok_or_else(not_refused)
     }
 
     fn respond<'py>(&self, py: Python<'py>) -> Object<'py> {
@@ -82,8 +117,8 @@ impl RequestAdmission {
     }
 }
 
-fn no_limit() -> PyErr {
-    PyRuntimeError::new_err("no limit has seen this request")
+fn not_refused() -> PyErr {
+    PyRuntimeError::new_err("no limit has refused this request")
 }
 
 #[pymethods]
@@ -103,7 +138,7 @@ impl RequestAdmission {
     /// Charges each stage in turn. Returns whether the request is admitted, or a `Task` that says.
     ///
     /// `raw` is the environ or the scope, and `argument` is for the app's functions. After a
-    /// refusal, an error or a cancellation nothing is left charged, by this call or an earlier one.
+    /// refusal, an error or a cancellation, this call has charged nothing.
     fn admit(
         this: Bound<'_, Self>,
         stages: Py<PyList>,
@@ -122,6 +157,9 @@ impl RequestAdmission {
         self.status = status;
         if self.is_open {
             self.clocks.read(py)?;
+            if self.final_failure().is_some() {
+                self.admission.stop_timing();
+            }
             self.admission.note_response(status.unwrap_or(500));
         }
         Ok(())
@@ -134,9 +172,14 @@ impl RequestAdmission {
         self.admission.settle(&budget.budget, actual).map_err(already_settled)
     }
 
-    /// Notes a refund for each limit whose `count_if` rejects the status, unless it was settled.
+    /// Notes the refunds that the response calls for: for everything if the request has failed, and
+    /// else for each limit whose `count_if` rejects the status. What was settled stays so.
     fn finish(&mut self, py: Python<'_>) -> PyResult<()> {
         self.set_status(py, self.status)?;
+        if self.final_failure().is_some() {
+            self.admission.refund_all();
+            return Ok(());
+        }
         for budget in std::mem::take(&mut self.conditional) {
             let Budget { budget, count_if: Some(count_if), .. } = budget.get() else { continue };
             if self.admission.has_charged(budget)
@@ -152,6 +195,19 @@ impl RequestAdmission {
     fn flush<'py>(&mut self, py: Python<'py>, is_leaving: bool) -> PyResult<Object<'py>> {
         self.is_open &= !is_leaving;
         send(py, self.admission.flush(is_leaving), &self.clocks)
+    }
+
+    /// The gate whose limit has refused the request.
+    #[getter]
+    fn refused_by(&self) -> PyResult<&Py<PyAny>> {
+        self.refused().map(|(_, gate)| gate)
+    }
+
+    /// Notes the status of a refusal that the view may catch, or with `None` that it did not.
+    fn expect_status(&mut self, status: Option<u16>) {
+        if let Some(failure) = &mut self.failure {
+            failure.only_with_status = failure.only_with_status.and(status);
+        }
     }
 
     #[getter]
@@ -174,14 +230,14 @@ impl RequestAdmission {
     /// The `application/problem+json` body of the refusal.
     #[getter]
     fn problem<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, self.admission.problem().ok_or_else(no_limit)?.as_bytes()))
+        Ok(PyBytes::new(py, self.refused()?.0.problem().ok_or_else(not_refused)?.as_bytes()))
     }
 
     /// Notes the status, and puts the fields in a dict, each as a name and a value under its name
     /// in lower case. Returns whether it is open.
     fn start_in(&mut self, status: u16, headers: &Bound<'_, PyDict>) -> PyResult<bool> {
         self.set_status(headers.py(), Some(status))?;
-        response::add_to_dict(&self.admission, headers).map(|()| self.is_open)
+        response::add_to_dict(self.shown(), headers).map(|()| self.is_open)
     }
 
     /// Calls a WSGI server's `start_response`, with the fields added.
@@ -196,7 +252,7 @@ impl RequestAdmission {
         request
             .set_status(py, status.extract::<&str>()?.get(..3).and_then(|it| it.parse().ok()))?;
         request.headers = request.is_open.then(|| headers.clone().unbind());
-        let all = response::added_to(py, &request.admission, false, Some(headers))?;
+        let all = response::added_to(py, request.shown(), false, Some(headers))?;
         let (start_response, headers) = (request.respond(py), all.as_ref().unwrap_or(headers));
         drop(request);
         match exc_info {
@@ -217,8 +273,7 @@ impl RequestAdmission {
                 request.set_status(py, status.map_or(Ok(101), |status| status.extract()).ok())?;
                 let name = intern!(py, "headers");
                 let headers = message.get_item(name)?.filter(|headers| !headers.is_none());
-                if let Some(all) =
-                    response::added_to(py, &request.admission, true, headers.as_ref())?
+                if let Some(all) = response::added_to(py, request.shown(), true, headers.as_ref())?
                 {
                     // The app may send the same message again, to another client.
                     message = message.copy()?;
@@ -238,7 +293,8 @@ impl RequestAdmission {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.conditional.iter().try_for_each(|budget| visit.call(budget))?;
         visit.call(&self.headers)?;
-        visit.call(&self.refused_by)?;
+        let refusal = self.failure.as_ref().and_then(|failure| failure.refusal.as_ref());
+        visit.call(refusal.map(|(_, gate)| gate))?;
         visit.call(&self.respond)?;
         self.clocks.traverse(&visit)
     }

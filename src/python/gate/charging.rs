@@ -7,13 +7,9 @@ use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 use super::admission::RequestAdmission;
 use super::request::Request;
 use super::stage::{Reading, Stage};
-use crate::admission::Machine;
-use crate::clock::Micros;
+use crate::admission::{Admission, Machine};
 use crate::python::hooks;
-use crate::python::task::{Driver, Object, Polled, Work, sleep_for};
-
-/// How often a task looks whether another task of its request has done charging.
-const BUSY_POLL: Micros = 1000;
+use crate::python::task::{Driver, Object, Polled, Work};
 
 pub struct Charging {
     pub request: Py<RequestAdmission>,
@@ -27,12 +23,14 @@ pub struct Charging {
 
 #[derive(Default)]
 pub struct Progress {
+    /// It joins the request's only at the end, since a request's tasks may charge side by side.
+    admission: Admission,
     nth_stage: usize,
     reading: Reading,
     /// What a function returned, until its result has come.
     awaitable: Option<Py<PyAny>>,
-    /// Whether the request's admission has this stage's claims, and no other task may poll it.
-    has_admission: bool,
+    /// Whether `admission` has all that it is to be given of this stage.
+    has_claims: bool,
     is_cancelled: bool,
 }
 
@@ -41,48 +39,33 @@ impl Charging {
     #[inline]
     fn poll_stage<'py>(
         &mut self,
-        stage: &Bound<'py, Stage>,
+        py: Python<'py>,
+        stage: &Stage,
         driver: &mut Driver,
         awaited: Option<Object<'py>>,
     ) -> PyResult<Polled<bool>> {
-        let (py, progress) = (stage.py(), &mut self.progress);
-        if !progress.has_admission && !progress.is_cancelled {
+        let progress = &mut self.progress;
+        if !progress.has_claims {
             if let Some(awaitable) = progress.awaitable.as_ref().filter(|_| awaited.is_none()) {
                 return Ok(Polled::Waiting(awaitable.clone_ref(py)));
             }
             progress.awaitable = None;
-            // The app's functions may use the request's admission, so it is not borrowed yet.
             let (request, argument) =
                 (Request { raw: self.raw.bind(py), asgi: self.is_asgi }, self.argument.bind(py));
             if let Polled::Waiting(it) =
-                progress.reading.resume(stage.get(), request, argument, awaited)?
+                progress.reading.resume(stage, request, argument, awaited)?
             {
                 return Ok(Polled::Waiting(progress.awaitable.insert(it).clone_ref(py)));
             }
+            let claims = std::mem::take(&mut progress.reading).claims;
+            let mut request = self.request.try_borrow_mut(py)?;
+            request.note_stage(py, stage);
+            progress.admission.add(claims, request.admission.claims());
+            progress.has_claims = true;
         }
-        let request = &mut *self.request.try_borrow_mut(py)?;
-        if !progress.has_admission {
-            if request.is_charging && progress.is_cancelled {
-                return Ok(Polled::Done(false));
-            } else if request.is_charging {
-                return sleep_for(py, BUSY_POLL);
-            }
-            (request.is_charging, progress.has_admission) = (true, true);
-            request.add(stage, std::mem::take(&mut progress.reading).claims);
-        }
-        if progress.is_cancelled {
-            request.admission.cancel();
-        }
-        let polled = driver.poll(py, &mut request.admission, &request.clocks);
-        for line in std::mem::take(&mut request.admission.log) {
+        let polled = driver.poll(py, &mut progress.admission, stage.clocks());
+        for line in std::mem::take(&mut progress.admission.log) {
             hooks::log(py, "info", &line)?;
-        }
-        if let Ok(Polled::Done(is_admitted)) = polled {
-            (request.is_charging, progress.has_admission) = (false, false);
-            request.is_open |= request.admission.is_open();
-            if !is_admitted {
-                request.refused_by = Some(stage.get().gate.clone_ref(py));
-            }
         }
         polled
     }
@@ -99,16 +82,28 @@ impl Work for Charging {
         let stages = self.stages.bind(py).clone();
         while self.progress.nth_stage < stages.len() {
             let stage = stages.get_item(self.progress.nth_stage)?;
-            match self.poll_stage(stage.cast_exact()?, driver, awaited.take())? {
-                Polled::Done(true) => self.progress.nth_stage += 1,
-                polled => return polled.then(|is_admitted| is_admitted.into_bound_py_any(py)),
+            let stage = stage.cast_exact::<Stage>()?.get();
+            match self.poll_stage(py, stage, driver, awaited.take())? {
+                Polled::Waiting(step) => return Ok(Polled::Waiting(step)),
+                Polled::Done(true) => {
+                    self.progress.nth_stage += 1;
+                    self.progress.has_claims = false;
+                }
+                Polled::Done(false) => {
+                    let Progress { admission, is_cancelled, .. } = &mut self.progress;
+                    let refused = (!*is_cancelled).then(|| std::mem::take(admission));
+                    self.request.try_borrow_mut(py)?.note_failure(py, stage, refused);
+                    return false.into_bound_py_any(py).map(Polled::Done);
+                }
             }
         }
+        self.request.try_borrow_mut(py)?.note_admitted(&mut self.progress.admission);
         true.into_bound_py_any(py).map(Polled::Done)
     }
 
     fn cancel(&mut self, _: Python<'_>) -> PyResult<()> {
-        self.progress.is_cancelled = true;
+        (self.progress.is_cancelled, self.progress.has_claims) = (true, true);
+        self.progress.admission.cancel();
         Ok(())
     }
 

@@ -119,7 +119,8 @@ pub fn added_to<'py>(
         for_each_pair(headers, |name, pair| {
             let is_named =
                 |field: Field| name.eq_ignore_ascii_case(NAMES[field as usize].as_bytes());
-            if !ours.iter().any(|(field, _)| is_named(*field)) {
+            let may_be_ours = matches!(name.first(), Some(b'x' | b'X' | b'r' | b'R'));
+            if !(may_be_ours && ours.iter().any(|(field, _)| is_named(*field))) {
                 all.push(pair.clone());
             }
             Ok(())

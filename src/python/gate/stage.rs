@@ -12,6 +12,7 @@ use super::request::{KeySource, Request};
 use crate::admission::Claim;
 use crate::key::Digest;
 use crate::python::args::whole;
+use crate::python::clock::Clocks;
 use crate::python::invoke::Invoke;
 use crate::python::task::{Object, Polled};
 use crate::rule::Rule;
@@ -30,16 +31,29 @@ pub struct Stage {
     #[pyo3(get)]
     pub gate: Py<PyAny>,
     pub members: Vec<Member>,
+    /// Whether it is on a helper, whose failure the view may catch and go on from.
+    pub is_catchable: bool,
     /// Whether any of the app's functions has to be given the request.
     #[pyo3(get)]
     is_dynamic: bool,
 }
 
+impl Stage {
+    pub fn clocks(&self) -> &Clocks {
+        &self.members[0].budget.get().clocks
+    }
+}
+
 #[pymethods]
 impl Stage {
-    /// Each member is a `Limit` and its budget.
+    /// Each member is a `Limit` and its budget. There is at least one.
     #[new]
-    fn new(members: Vec<(Object, Py<Budget>)>, gate: Py<PyAny>) -> PyResult<Stage> {
+    #[pyo3(signature = (members, gate, *, is_catchable=false))]
+    fn new(
+        members: Vec<(Object, Py<Budget>)>,
+        gate: Py<PyAny>,
+        is_catchable: bool,
+    ) -> PyResult<Stage> {
         let member = |(limit, budget): (Object, _)| {
             let option = |name| {
                 let value = limit.getattr(name)?;
@@ -51,7 +65,7 @@ impl Stage {
         };
         let members: Vec<_> = members.into_iter().map(member).collect::<PyResult<_>>()?;
         let is_dynamic = members.iter().flat_map(|member| &member.options).any(|option| option.1);
-        Ok(Stage { gate, members, is_dynamic })
+        Ok(Stage { gate, members, is_catchable, is_dynamic })
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

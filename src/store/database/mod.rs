@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::io::{BoxFuture, Io};
 use super::remote::{Batching, Call, Failure, Results, Server, Task};
-use crate::clock::{self, Micros};
+use crate::clock::Micros;
 use crate::key::{Digest, Key};
 use driver::Driver;
 use server::Database;
@@ -47,12 +47,12 @@ impl Databases {
         let mut failures: Vec<Option<Failure>> = vec![None; self.0.len()];
         let mut results = vec![None; calls.len()];
         for group in order.chunk_by(|one, other| key_of(one) == key_of(other)) {
-            let (key, own) = (key_of(&group[0]), group.iter().map(|nth| &calls[*nth]));
+            let (key, own) = (key_of(&group[0]), group.iter().map(|nth| calls[*nth].clone()));
             let place = self.place_of(key);
             let (database, failure) = (&self.0[place], &mut failures[place]);
             let applied = match failure.clone() {
                 Some(failure) => Err(failure),
-                None => database.apply(key, &own.collect::<Vec<_>>(), queued_for),
+                None => database.apply(&own.collect::<Vec<_>>(), queued_for),
             };
             let answers = applied.unwrap_or_else(|why| {
                 vec![Err(failure.insert(why).clone().at(&database.driver.name())); group.len()]
@@ -69,13 +69,15 @@ impl Server for Databases {
             if !calls.is_empty() {
                 io.on_a_thread().await;
             }
-            self.apply_by_key(calls, io.queued_at.map(|at| clock::uptime() - at))
+            self.apply_by_key(calls, io.queued_for)
         })
     }
 
     fn batching(&self) -> Batching {
         let connections = self.0.iter().map(|database| database.driver.max_connections());
-        Batching { max_in_flight: connections.sum(), is_by_key: true }
+        // Some batches wait to share a write, and need no connection of their own meanwhile.
+        let max_in_flight = connections.map(|count| if count > 1 { 3 * count } else { 1 }).sum();
+        Batching { max_in_flight, is_by_key: true }
     }
 
     fn probe(&self, key: Digest) -> Result<(), Failure> {

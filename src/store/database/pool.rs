@@ -1,5 +1,6 @@
 //! A process's connections to one server. Its callers take turns at each key, first come first
-//! served, since they would only spoil each other's writes.
+//! served, since they would only spoil each other's writes. Those who wait for one key share a
+//! write.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -8,10 +9,12 @@ use std::time::Duration;
 use super::driver::{Connection, Driver, Parker};
 use crate::clock::{Micros, SECOND};
 use crate::key::Digest;
+use crate::rule::Rule;
 use crate::store::lock::PerProcess;
-use crate::store::remote::Failure;
+use crate::store::remote::{Call, Failure, Results};
+use crate::store::{Charge, Command};
 
-/// A thread that has waited this long goes out of turn, which is safe.
+/// A caller with no time-out goes out of turn after this long, which is safe.
 const LONGEST_WAIT: Micros = 30 * SECOND;
 
 pub struct Pool {
@@ -35,8 +38,44 @@ struct Turn {
 
 struct Waiter {
     turn: Turn,
+    /// Copies, since another greenlet cannot read this one's stack.
+    calls: Vec<OwnedCall>,
     parker: Box<dyn Parker>,
-    verdict: OnceLock<Result<(), Failure>>,
+    /// `None` if it is this waiter's turn, and else what came of its calls.
+    verdict: OnceLock<Option<Result<Results, Failure>>>,
+}
+
+struct OwnedCall {
+    command: Command,
+    rules: Vec<Rule>,
+    tokens: u64,
+    given_time: Option<Micros>,
+}
+
+impl Waiter {
+    fn new(turn: Turn, calls: &[Call], parker: Box<dyn Parker>) -> Waiter {
+        let owned = |call: &Call| OwnedCall {
+            command: call.action.into(),
+            rules: call.charges[0].rules.into(),
+            tokens: call.charges[0].tokens,
+            given_time: call.given_time,
+        };
+        Waiter { turn, calls: calls.iter().map(owned).collect(), parker, verdict: OnceLock::new() }
+    }
+
+    fn calls(&self) -> impl Iterator<Item = Call<'_>> {
+        self.calls.iter().map(|OwnedCall { command, rules, tokens, given_time }| Call {
+            action: command.action(),
+            charges: [Charge { rules, key: self.turn.key, tokens: *tokens }][..].into(),
+            given_time: *given_time,
+            prefetch: 0,
+        })
+    }
+
+    fn tell(&self, verdict: Option<Result<Results, Failure>>) {
+        _ = self.verdict.set(verdict);
+        self.parker.unpark();
+    }
 }
 
 impl State {
@@ -59,24 +98,40 @@ impl Pool {
         Pool { size, state: PerProcess::default() }
     }
 
-    /// Runs `work` on a connection, once it is `key`'s turn. One that has failed is never reused.
-    ///
-    /// An event loop's calls could queue without bound, so they say how long they have
-    /// `queued_for`, and their queueing counts towards the time-out.
-    pub fn in_turn<T>(
+    /// Has `write` apply `calls`, which are on one key, together with those that wait for that key.
+    /// They may queue for up to `timeout`. A connection that has failed is never reused.
+    pub fn apply(
         &self,
         driver: &dyn Driver,
-        key: Digest,
-        queued_for: Option<Micros>,
-        work: impl FnOnce(&dyn Connection) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let turn = Turn { key, caller: driver.caller()? };
-        self.begin(driver, turn, queued_for.map(|queued| driver.timeout() - queued))?;
-        let result = self.connection(driver).and_then(|connection| {
-            let done = work(&*connection)?;
-            self.state.with(|state| state.idle.push(connection));
-            Ok(done)
+        calls: &[Call],
+        timeout: Option<Micros>,
+        write: impl FnOnce(&dyn Connection, &[Call]) -> Written,
+    ) -> Result<Results, Failure> {
+        let turn = Turn { key: calls[0].charges[0].key, caller: driver.caller()? };
+        if let Some(results) = self.begin(driver, turn, calls, timeout)? {
+            return Ok(results);
+        }
+        let mut others = Vec::new();
+        let mut result = self.connection(driver).and_then(|connection| {
+            others = self.take_waiters_for(turn.key);
+            let own = calls.iter().map(|call| call.with(call.action, call.charges[0]));
+            let all: Vec<_> = own.chain(others.iter().flat_map(|other| other.calls())).collect();
+            let (results, is_sound) = write(&*connection, &all)?;
+            if is_sound {
+                self.state.with(|state| state.idle.push(connection));
+            }
+            Ok(results)
         });
+        for other in others.iter().rev() {
+            other.tell(Some(match &mut result {
+                Ok(results) => Ok(results.split_off(results.len() - other.calls.len())),
+                // Ctrl-C or a bug of the driver's is for this caller alone to raise.
+                Err(Failure::Interrupted) => {
+                    Err(Failure::Unserved("a shared write was interrupted".into()))
+                }
+                Err(failure) => Err(failure.clone()),
+            }));
+        }
         if let Err(outage @ Failure::Outage(_)) = &result {
             self.give_up(outage);
         }
@@ -93,41 +148,61 @@ impl Pool {
         driver.connect()
     }
 
+    fn take_waiters_for(&self, key: Digest) -> Vec<Arc<Waiter>> {
+        let mut taken = Vec::new();
+        self.state.with(|state| {
+            state.waiting.retain(|waiter| {
+                taken.extend((waiter.turn.key == key).then(|| waiter.clone()));
+                waiter.turn.key != key
+            })
+        });
+        taken
+    }
+
+    /// `None` once it is the caller's turn, or the results if another caller has applied its calls.
     fn begin(
         &self,
         driver: &dyn Driver,
         turn: Turn,
+        calls: &[Call],
         timeout: Option<Micros>,
-    ) -> Result<(), Failure> {
-        let too_slow = || Failure::Outage("calls queue for longer than its time-out".into());
+    ) -> Result<Option<Results>, Failure> {
+        let too_slow = || Failure::Unserved("calls queue for longer than its time-out".into());
         if timeout.is_some_and(|timeout| timeout <= 0) {
             return Err(too_slow());
         }
         if self.state.with(|state| state.try_begin(turn, self.size)) {
-            return Ok(());
+            return Ok(None);
         }
-        let waiter = Arc::new(Waiter { turn, parker: driver.parker()?, verdict: OnceLock::new() });
+        let waiter = Arc::new(Waiter::new(turn, calls, driver.parker()?));
         let has_begun = self.state.with(|state| {
             let has_begun = state.try_begin(turn, self.size);
             state.waiting.extend((!has_begun).then(|| waiter.clone()));
             has_begun
         });
         if has_begun {
-            return Ok(());
+            return Ok(None);
         }
-        let waited =
-            waiter.parker.park(Duration::from_micros(timeout.unwrap_or(LONGEST_WAIT) as u64));
-        self.state.with(|state| {
-            waiter.verdict.get().cloned().unwrap_or_else(|| {
-                state.waiting.retain(|other| !Arc::ptr_eq(other, &waiter));
-                if timeout.is_some() {
-                    return Err(too_slow());
-                }
-                state.busy.push(turn);
-                Ok(())
-            })
-        })?;
-        waited.inspect_err(|_| self.end(turn))
+        let park = |time: Micros| waiter.parker.park(Duration::from_micros(time as u64));
+        let mut parked = park(timeout.unwrap_or(LONGEST_WAIT));
+        let was_waiting = self.state.with(|state| {
+            let place = state.waiting.iter().position(|other| Arc::ptr_eq(other, &waiter));
+            let was_waiting = place.and_then(|place| state.waiting.remove(place)).is_some();
+            state.busy.extend(was_waiting.then_some(turn));
+            was_waiting
+        });
+        // A write that has its calls may be under way, and its answer is the only true one.
+        while !was_waiting && parked.is_ok() && waiter.verdict.get().is_none() {
+            parked = park(LONGEST_WAIT);
+        }
+        if was_waiting && timeout.is_some() {
+            parked = parked.and(Err(too_slow()));
+        }
+        match waiter.verdict.get() {
+            Some(Some(result)) => result.clone().map(Some),
+            None if !was_waiting => parked.map(|()| None),
+            _ => parked.map(|()| None).inspect_err(|_| self.end(turn)),
+        }
     }
 
     fn end(&self, turn: Turn) {
@@ -138,7 +213,7 @@ impl Pool {
                 waiting.position(|waiter| state.has_room_for(waiter.turn.key, self.size))?;
             let next = state.waiting.remove(place)?;
             state.busy.push(next.turn);
-            _ = next.verdict.set(Ok(()));
+            _ = next.verdict.set(None);
             Some(next)
         });
         next.inspect(|next| next.parker.unpark());
@@ -146,10 +221,12 @@ impl Pool {
 
     /// Those who wait have waited for this failure too, and must not each wait for one more.
     fn give_up(&self, outage: &Failure) {
-        let (waiting, _in_doubt) = self.state.with(|state| {
-            state.waiting.iter().for_each(|waiter| _ = waiter.verdict.set(Err(outage.clone())));
-            (std::mem::take(&mut state.waiting), std::mem::take(&mut state.idle))
-        });
-        waiting.iter().for_each(|waiter| waiter.parker.unpark());
+        let (waiting, _in_doubt) = self
+            .state
+            .with(|state| (std::mem::take(&mut state.waiting), std::mem::take(&mut state.idle)));
+        waiting.iter().for_each(|waiter| waiter.tell(Some(Err(outage.clone()))));
     }
 }
+
+/// Each call's result, and whether the connection can be used again.
+pub type Written = Result<(Results, bool), Failure>;

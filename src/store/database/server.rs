@@ -42,24 +42,23 @@ impl Database {
         Database { driver, found_damage, pool, clock, row_cache, sweep_due, new_rows }
     }
 
-    /// Applies calls that all have `key` as their one charge, in order and in one write.
-    pub fn apply(
-        &self,
-        key: Digest,
-        calls: &[&Call],
-        queued_for: Option<Micros>,
-    ) -> Result<Results, Failure> {
-        let mut results = None;
-        let ended = self.pool.in_turn(&*self.driver, key, queued_for, |connection| {
+    /// Applies calls that all have one charge on the same key, in order and in one write.
+    ///
+    /// An event loop's calls could queue without bound, so the time that they have `queued_for`
+    /// counts towards the time-out. Refunds and other changes have no fallback, and always go.
+    pub fn apply(&self, calls: &[Call], queued_for: Option<Micros>) -> Result<Results, Failure> {
+        let (key, driver) = (calls[0].charges[0].key, &*self.driver);
+        let timeout = queued_for.map(|queued_for| driver.timeout() - queued_for);
+        let timeout = timeout.filter(|_| calls.iter().all(|call| call.action.heeds_overrides()));
+        self.pool.apply(driver, calls, timeout, |connection, calls| {
             self.maintain(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
             let mut cached = self.row_cache.with(|row_cache| row_cache.take(key));
-            results = Some(self.write(connection, &mut contender, &mut cached, calls)?);
+            let results = self.write(connection, &mut contender, &mut cached, calls)?;
             let _forgotten = self.row_cache.with(|row_cache| row_cache.keep(key, cached));
-            contender.withdraw()
-        });
-        // What was written stands, even if the connection failed afterwards.
-        results.map_or_else(|| ended.map(|()| Vec::new()), Ok)
+            // What was written stands, even if the connection fails afterwards.
+            Ok((results, contender.withdraw().is_ok()))
+        })
     }
 
     /// Checks on a new connection that the server can take a write. The connection is not kept,
@@ -92,7 +91,7 @@ impl Database {
         connection: &dyn Connection,
         contender: &mut Contender,
         cached: &mut CachedRow,
-        calls: &[&Call],
+        calls: &[Call],
     ) -> Result<Results, Failure> {
         let name = hex(calls[0].charges[0].key);
         let (mut is_verified, mut unexplained_losses) = (false, 0);

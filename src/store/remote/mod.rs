@@ -28,7 +28,11 @@ const CALLS_IN_ONE_TRIP: usize = 2000;
 pub enum Failure {
     /// It may pass by itself, and `on_error` applies meanwhile.
     Outage(String),
-    /// It will not, so it is an error whatever `on_error` says.
+    /// `on_error` applies to this call alone, since the server itself works.
+    Unserved(String),
+    /// The caller has an exception of its own to raise, such as Ctrl-C.
+    Interrupted,
+    /// It will not pass, so it is an error whatever `on_error` says.
     Misconfigured(String),
     /// Nothing was applied, since these keys' overrides are not the ones that the call went by.
     /// Empty text means none.
@@ -44,7 +48,10 @@ impl Failure {
             Failure::Misconfigured(why) => {
                 Failure::Misconfigured(format!("cannot use the store at {server}: {why}"))
             }
-            overridden => overridden,
+            Failure::Unserved(why) => {
+                Failure::Unserved(format!("the store at {server} cannot serve every call: {why}"))
+            }
+            other => other,
         }
     }
 }
@@ -60,7 +67,7 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn with<'a>(&self, action: Action<'a>, charge: Charge<'a>) -> Call<'a> {
+    pub fn with<'a>(&self, action: Action<'a>, charge: Charge<'a>) -> Call<'a> {
         Call {
             action,
             charges: [charge][..].into(),
@@ -162,9 +169,9 @@ impl Remote {
     pub fn check(self: &Arc<Self>) -> Result<(), StoreError> {
         let any_key = Digest::PUBLIC;
         match self.server.probe(any_key) {
-            Ok(()) | Err(Failure::Overridden(_)) => {}
             Err(Failure::Outage(why)) => self.trip(any_key, why),
             Err(Failure::Misconfigured(why)) => return Err(StoreError(why)),
+            _ => {}
         }
         Ok(())
     }
