@@ -8,7 +8,7 @@ use libfuzzer_sys::fuzz_target;
 use siphasher::sip::SipHasher13;
 use sluicegate::clock::Micros;
 use sluicegate::store::database::Databases;
-use sluicegate::store::database::driver::{Parker, Connection, Driver, Row, version_of};
+use sluicegate::store::database::driver::{Connection, Driver, Parker, Row, version_of};
 use sluicegate::store::remote::{Failure, Remote, Task};
 use sluicegate::store::{Backend, MIN_BYTES, Memory};
 use sluicegate_fuzz::calls::{Call, Caller, key};
