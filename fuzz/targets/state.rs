@@ -6,7 +6,7 @@ use libfuzzer_sys::fuzz_target;
 use sluicegate::algorithm::coarse::{self, COARSEST};
 use sluicegate::algorithm::{self, Op};
 use sluicegate::clock::{Micros, NEVER};
-use sluicegate::decision::{Outcome, Receipt, Usage};
+use sluicegate::decision::{Outcome, Receipt};
 use sluicegate::rate;
 use sluicegate::rule::{Kind, MAX_AMOUNT, Rule};
 use sluicegate_fuzz::{Algorithm, Word};

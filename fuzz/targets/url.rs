@@ -4,6 +4,7 @@
 use libfuzzer_sys::fuzz_target;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use sluicegate::store::Location;
+use sluicegate::store::redis::settings::Address;
 use sluicegate_fuzz::in_linear_time;
 
 const SECRET: &str = "hunter2";
@@ -15,7 +16,10 @@ fuzz_target!(|text: &str| {
 
     if !text.to_ascii_lowercase().contains(SECRET) {
         let shown = match Location::parse(&text.replace('@', &format!(":{SECRET}@"))) {
-            Ok(Location::Redis(url)) => url.servers.seeds.iter().map(ToString::to_string).collect(),
+            // In a socket's path, an `@` is no end of a password.
+            Ok(Location::Redis(url)) if !matches!(url.servers.seeds[0], Address::Unix(_)) => {
+                url.servers.seeds.iter().map(ToString::to_string).collect()
+            }
             Ok(_) => String::new(),
             Err(why) => why,
         };
