@@ -21,6 +21,14 @@ pub enum Clock {
 }
 
 impl Clock {
+    /// One that stands at the caller's time, if there is one.
+    pub fn at(given_time: Option<Micros>) -> Clock {
+        given_time.map_or(Clock::Steady, |time| {
+            let nanos = time.saturating_mul(1000).into();
+            Clock::Given(GivenTime { nanos, is_manual: false }.into())
+        })
+    }
+
     /// The date, which only calendar quotas and HTTP fields follow.
     pub fn wall(&self) -> Micros {
         match self {

@@ -177,6 +177,27 @@ impl Rule {
         Rule { id, counts_requests, algorithm, refill, ..scaled }
     }
 
+    /// All that decides how it counts.
+    pub fn to_words(&self) -> [u64; 6] {
+        let Refill { tokens, period, .. } = self.refill;
+        [self.kind as u64, self.id, self.limit, self.span as u64, tokens, period]
+    }
+
+    /// `None` if `to_words` cannot have given these.
+    pub fn from_words([kind, id, limit, span, tokens, period]: [u64; 6]) -> Option<Rule> {
+        use Kind::*;
+        let windows = [FixedWindow, Calendar, CalendarMonths, HitCounter, Concurrent];
+        let others =
+            [SlidingLog, SlidingCounter, WeightedCounter, FlooredCounter, TokenBucket, LeakyBucket];
+        let kind = windows.into_iter().chain(others).find(|known| *known as u64 == kind)?;
+        let rule = Rule::new(kind, limit, span as Micros, String::new()).ok()?;
+        let is_sound =
+            [tokens, period].iter().all(|number| (1..=EXACT_IN_A_DOUBLE).contains(number))
+                && id & !0xfc0 == rule.id
+                && (kind != CalendarMonths || rule.span >= MONTH);
+        is_sound.then(|| Rule { id, refill: Refill::new(tokens, period), ..rule })
+    }
+
     pub fn under(self, algorithm: Kind) -> Rule {
         Rule { algorithm, ..self }
     }

@@ -73,6 +73,7 @@ impl Caller {
             clock: Clock::Given(self.0.clone()),
             on_error: OnError::Local,
             prefetch: 1,
+            on_error_by_key: Vec::new(),
             frees_slots: true,
             metrics: None,
         }

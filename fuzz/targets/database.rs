@@ -9,8 +9,9 @@ use siphasher::sip::SipHasher13;
 use sluicegate::clock::Micros;
 use sluicegate::store::database::Databases;
 use sluicegate::store::database::driver::{Connection, Driver, Parker, Row, version_of};
-use sluicegate::store::remote::{Failure, Remote, Task};
-use sluicegate::store::{Backend, MIN_BYTES, Memory};
+use sluicegate::store::remote::threads::Threads;
+use sluicegate::store::remote::{Failure, Remote};
+use sluicegate::store::{Backend, MIN_BYTES, shared};
 use sluicegate_fuzz::calls::{Call, Caller, key};
 use sluicegate_fuzz::in_linear_time;
 
@@ -27,7 +28,7 @@ impl OneRow {
     /// As a new process finds it.
     fn open(&self) -> Arc<Remote> {
         let server = Databases::new(vec![Box::new(self.clone())]).unwrap();
-        Remote::new(Box::new(server), Backend::Memory(Memory::new(MIN_BYTES).into()))
+        Remote::new(Box::new(server), shared::open_fallback(0, Some(MIN_BYTES)).unwrap())
     }
 
     fn row(&self) -> Option<Row> {
@@ -73,7 +74,7 @@ impl Driver for OneRow {
         panic!("a lone caller was made to wait")
     }
 
-    fn repeat(&self, _: Task) -> std::io::Result<()> {
+    fn threads(&self) -> &'static dyn Threads {
         panic!("a value was taken for an outage")
     }
 }

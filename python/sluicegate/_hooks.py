@@ -52,10 +52,10 @@ def adapt_store(store: object) -> object:
     return _adapt(store)
 
 
-def repeat(task: "Callable[[], bool]") -> None:
+def start_thread(work: "Callable[[], None]", seconds: float) -> bool:
     from sluicegate.stores import _background
 
-    _background.repeat(task)
+    return _background.start(work, seconds)
 
 
 def log(level: str, message: str) -> None:

@@ -49,8 +49,10 @@ __all__ = [
     "__version__",
     "after_fork",
     "check_cost",
+    "check_on_error",
     "exec_id",
     "fingerprint",
+    "forget_recent_stores",
     "parse_hosts",
     "parse_url",
     "read_max_wait",
@@ -116,6 +118,9 @@ class Decision:
     @property
     def reset_after(self) -> float:
         """Seconds until `rule` has its whole limit back."""
+    @property
+    def degraded(self) -> bool:
+        """Whether the store was failing, so that `on_error` decided."""
     @property
     def rule(self) -> str:
         """The rule that refused for longest, or else the one with least left."""
@@ -372,6 +377,7 @@ class Budget:
         max_wait: int = 0,
         shadow: bool = False,
         adapts: bool = True,
+        on_error: _OnError | None = None,
     ) -> Self: ...
     def usage(self, key: object, rate: Rate, is_guess: bool) -> Decision | None: ...
     def reset(self, key: object) -> None: ...
@@ -417,6 +423,8 @@ class RequestAdmission:
     def send(self, message: Mapping[str, Any]) -> Awaitable[None]: ...
 
 def check_cost(cost: object) -> None: ...
+def check_on_error(on_error: object) -> None: ...
+def forget_recent_stores() -> None: ...
 def read_max_wait(value: object) -> int: ...
 def start_upkeep(upkeep: Callable[[], None]) -> None: ...
 def shared_path_prefixes() -> list[str]: ...

@@ -166,7 +166,12 @@ pub(super) fn request(claims: &[Claim], command: Command) -> Request {
     for claim in claims {
         charges.push((claim.asked_rules().clone(), claim.key, claim.tokens));
     }
-    Request { store: claims[0].budget.store.clone(), command, charges }
+    let mut store = claims[0].budget.store.clone();
+    if claims[1..].iter().any(|claim| claim.budget.store.on_error != store.on_error) {
+        let by_key = claims.iter().map(|claim| (claim.key, claim.budget.store.on_error));
+        Arc::make_mut(&mut store).on_error_by_key = by_key.collect();
+    }
+    Request { store, command, charges }
 }
 
 /// The call that charges all of `claims` or none. If `must_ask`, only the store itself may answer.

@@ -76,6 +76,7 @@ impl World {
             clock: Clock::Given(time.clone()),
             on_error: OnError::Raise,
             prefetch: 0,
+            on_error_by_key: Vec::new(),
             frees_slots: true,
             metrics: None,
         };

@@ -7,6 +7,7 @@
 mod bucket;
 mod log;
 mod slots;
+pub mod snapshot;
 #[cfg(test)]
 mod tests;
 mod weighted;
@@ -16,7 +17,7 @@ use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt, Usage};
 use crate::rule::{Kind, MAX_AMOUNT, Rule};
 
-pub use log::{coarse, portable, shortcut};
+pub use log::{backfill as backfill_log, coarse, portable, shortcut};
 pub use slots::LEASE;
 pub use window::bounds as window_bounds;
 

@@ -78,3 +78,13 @@ pub fn repack(state: &[u64]) -> Vec<u64> {
     packed.resize(state.len() + (state.len() / 3 * 3).min(96), 0);
     packed
 }
+
+/// The slots in `own` as they were `then`, and enough of an unknown holder's to make `used`.
+pub fn fill_up(own: &[u64], then: Micros, used: u64) -> Vec<u64> {
+    let entries = own.get(1..).unwrap_or_default().as_chunks::<3>().0.iter();
+    let held: Vec<_> =
+        entries.filter(|[_, held, until]| *held > 0 && instant(*until) > then).collect();
+    let others = held.iter().fold(used, |others, entry| others.saturating_sub(entry[1]));
+    let added = [0, others, (then + LEASE) as u64, 0, 0, 0];
+    [then as u64].into_iter().chain(held.into_iter().flatten().copied()).chain(added).collect()
+}

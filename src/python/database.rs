@@ -1,6 +1,5 @@
 //! A `sluicegate.stores.Database` as a driver. It is only called on threads that are attached.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,14 +11,15 @@ use pyo3::types::{PyBytes, PyString};
 
 use super::args::timeout;
 use super::clock::unix_nanos;
+use super::driver_io::{PyThreads, interrupt, yielding};
 use super::invoke::Arguments;
 use super::invoke::Invoke;
-use super::remote::{interrupt, repeat_in_python, yielding};
 use crate::clock::Micros;
 use crate::store::database::Databases;
 use crate::store::database::driver::{Connection, Driver, Parker, Row};
 use crate::store::descriptor::CloseDetector;
-use crate::store::remote::{Failure, Task, generation};
+use crate::store::remote::threads::Threads;
+use crate::store::remote::{Failure, generation};
 
 /// `databases` is a list with one for each server.
 pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
@@ -27,6 +27,7 @@ pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
         let error: f64 = database.getattr("clock_error")?.extract()?;
         Ok(Box::new(PyDriver {
             name: database.getattr("name")?.extract()?,
+            identity: database.invoke_method("_identity", ())?.extract()?,
             max_connections: database.getattr("max_connections")?.extract::<usize>()?.max(1),
             clock_error: (error.clamp(0.0, 86_400.0) * 1e6) as Micros,
             timeout: timeout("a store's timeout", &database.getattr("timeout")?)?,
@@ -41,6 +42,7 @@ pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
 struct PyDriver {
     database: Arc<Py<PyAny>>,
     name: String,
+    identity: String,
     max_connections: usize,
     clock_error: Micros,
     timeout: Micros,
@@ -67,6 +69,10 @@ fn ask<T>(database: &Py<PyAny>, work: impl FnOnce(Python) -> PyResult<T>) -> Res
 impl Driver for PyDriver {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn identity(&self) -> &str {
+        &self.identity
     }
 
     fn max_connections(&self) -> usize {
@@ -113,8 +119,8 @@ impl Driver for PyDriver {
         })
     }
 
-    fn repeat(&self, task: Task) -> io::Result<()> {
-        repeat_in_python(task)
+    fn threads(&self) -> &'static dyn Threads {
+        &PyThreads
     }
 }
 

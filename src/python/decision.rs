@@ -21,6 +21,9 @@ pub struct Decision {
     /// The tokens left under `rule`.
     #[pyo3(get)]
     remaining: u64,
+    /// Whether the store was failing, so that `on_error` decided.
+    #[pyo3(get)]
+    degraded: bool,
     retry_after: Micros,
     reset_after: Micros,
     rules: Arc<[Rule]>,
@@ -32,7 +35,8 @@ impl Decision {
     pub fn new(rules: &Arc<[Rule]>, outcomes: &[Outcome]) -> Decision {
         let (nth, Outcome { fits, remaining, retry_after, reset_after, .. }) =
             decisive(outcomes).unwrap_or_default();
-        Decision { allowed: fits, remaining, retry_after, reset_after, rules: rules.clone(), nth }
+        let (degraded, rules) = (outcomes.iter().any(|outcome| outcome.degraded), rules.clone());
+        Decision { allowed: fits, remaining, degraded, retry_after, reset_after, rules, nth }
     }
 
     fn parts(&self) -> (bool, u64, Micros, Micros, &str) {
@@ -69,20 +73,31 @@ impl Decision {
     fn __reduce__<'py>(
         this: &Bound<'py, Self>,
     ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
-        let parts = (this.get().limit(), this.get().parts()).into_pyobject(this.py())?;
+        let parts = (this.get().limit(), this.get().parts(), this.get().degraded)
+            .into_pyobject(this.py())?;
         Ok((this.get_type().getattr("_unpickle")?, parts))
     }
 
     #[classmethod]
+    #[pyo3(signature = (limit, parts, degraded=false))]
     fn _unpickle(
         _class: &Bound<'_, PyType>,
         limit: u64,
         parts: (bool, u64, Micros, Micros, String),
+        degraded: bool,
     ) -> PyResult<Self> {
         let (allowed, remaining, retry_after, reset_after, text) = parts;
         let rule =
             Rule::new(Kind::SlidingLog, limit, SECOND, text).map_err(PyValueError::new_err)?;
-        Ok(Decision { allowed, remaining, retry_after, reset_after, rules: [rule].into(), nth: 0 })
+        Ok(Decision {
+            allowed,
+            remaining,
+            degraded,
+            retry_after,
+            reset_after,
+            rules: [rule].into(),
+            nth: 0,
+        })
     }
 
     fn __bool__(&self) -> bool {
@@ -91,20 +106,21 @@ impl Decision {
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         Ok(format!(
-            "Decision(allowed={}, limit={}, remaining={}, retry_after={:?}, reset_after={:?}, rule={})",
+            "Decision(allowed={}, limit={}, remaining={}, retry_after={:?}, reset_after={:?}, rule={}{})",
             if self.allowed { "True" } else { "False" },
             self.limit(),
             self.remaining,
             self.retry_after(),
             self.reset_after(),
             PyString::new(py, self.rule()).repr()?,
+            if self.degraded { ", degraded=True" } else { "" },
         ))
     }
 }
 
 impl PartialEq for Decision {
     fn eq(&self, other: &Decision) -> bool {
-        self.parts() == other.parts()
+        (self.parts(), self.degraded) == (other.parts(), other.degraded)
     }
 }
 

@@ -8,6 +8,7 @@ mod clock;
 mod compat;
 mod database;
 mod decision;
+mod driver_io;
 mod fastcall;
 mod gate;
 mod hooks;
@@ -17,6 +18,7 @@ mod key;
 mod limiter;
 mod options;
 mod pending;
+mod redis_client;
 mod remote;
 mod reservation;
 mod store;
@@ -37,7 +39,7 @@ mod _native {
         clock::ManualClock,
         decision::Decision,
         gate::admission::{RequestAdmission, start_upkeep},
-        gate::budget::{Budget, check_cost, read_max_wait},
+        gate::budget::{Budget, check_cost, check_on_error, read_max_wait},
         gate::monitor::{Adaptive, Monitor, PyRegistry},
         gate::rate::Rate,
         gate::request::{HttpOptions, KeySource},
@@ -51,6 +53,7 @@ mod _native {
         limiter::Limiter,
         options::{parse_hosts, parse_url},
         pending::{Batch, PendingCall, Socket},
+        remote::forget_recent_stores,
         reservation::{RateLimitExceeded, Reservation},
         store::{PyStore, StoreError},
         task::Task,

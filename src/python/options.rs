@@ -1,5 +1,7 @@
 //! Reading a limiter's or a gate's options, and finding the store that they name.
 
+use std::sync::Arc;
+
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -7,6 +9,7 @@ use pyo3::types::{PyDict, PyString};
 use super::args::{text, whole, wrong_type, wrong_value};
 use super::{hooks, remote};
 use crate::key::Digest;
+use crate::store::remote::Remote;
 use crate::store::url::{self, Url};
 use crate::store::{Backend, DEFAULT_MEMORY_BYTES, Location, MIN_BYTES, Memory, OnError, shared};
 
@@ -65,16 +68,7 @@ impl<'py> Options<'py> {
                         .extract::<bool>()
                         .map_err(|_| wrong_type(option, "a bool", &value))?;
                 }
-                "on_error" => {
-                    const WANTED: &str = "\"local\", \"allow\", \"deny\" or \"raise\"";
-                    options.on_error = match text(option, WANTED, &value)? {
-                        "local" => OnError::Local,
-                        "allow" => OnError::Allow,
-                        "deny" => OnError::Deny,
-                        "raise" => OnError::Raise,
-                        _ => return Err(wrong_value(option, WANTED, &value)),
-                    };
-                }
+                "on_error" => options.on_error = on_error(&value)?,
                 _ => {
                     return Err(PyTypeError::new_err(format!(
                         "unknown option {option:?}; use store, name, clock, release_gil, max_memory, on_error or prefetch"
@@ -87,7 +81,7 @@ impl<'py> Options<'py> {
 
     /// Whether the store is `memory://`, or was left out.
     pub fn is_in_memory(&self) -> PyResult<bool> {
-        Ok(matches!(self.location()?, Some(Location::Memory)))
+        Ok(self.recent()?.is_none() && matches!(self.location()?, Some(Location::Memory)))
     }
 
     /// Whether all of the program's processes share the budget. They could not share a clock.
@@ -102,19 +96,37 @@ impl<'py> Options<'py> {
         Location::parse(url.to_str()?).map(Some).map_err(PyValueError::new_err)
     }
 
+    fn recent(&self) -> PyResult<Option<Arc<Remote>>> {
+        self.store.as_ref().map_or(Ok(None), remote::recent)
+    }
+
     pub fn backend(&self, py: Python<'_>) -> PyResult<Backend> {
+        if let Some(remote) = self.recent()? {
+            return Ok(Backend::Remote(remote));
+        }
         Ok(match (self.location()?, &self.store) {
             (Some(Location::Memory), _) | (_, None) => {
                 Backend::Memory(Memory::new(self.max_memory.unwrap_or(DEFAULT_MEMORY_BYTES)).into())
             }
             (Some(Location::Shared(name)), _) => open_shared(py, name, self.max_memory)?,
             (Some(Location::Redis(url)), Some(text)) => {
-                Backend::Remote(remote::open_url(py, text.extract()?, *url, self.max_memory)?)
+                Backend::Remote(remote::open_url(text, *url, self.max_memory)?)
             }
             (Some(Location::Database) | None, Some(store)) => {
                 Backend::Remote(remote::open_through_python(store, self.max_memory)?)
             }
         })
+    }
+}
+
+pub fn on_error(value: &Bound<'_, PyAny>) -> PyResult<OnError> {
+    const WANTED: &str = "\"local\", \"allow\", \"deny\" or \"raise\"";
+    match text("on_error", WANTED, value)? {
+        "local" => Ok(OnError::Local),
+        "allow" => Ok(OnError::Allow),
+        "deny" => Ok(OnError::Deny),
+        "raise" => Ok(OnError::Raise),
+        _ => Err(wrong_value("on_error", WANTED, value)),
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use super::remote::run_io;
+use super::driver_io::run_io;
 use crate::clock::Micros;
 use crate::store::io::{BoxFuture, Io, Need, SharedSocket};
 use crate::store::remote::Batching;

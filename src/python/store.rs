@@ -9,10 +9,10 @@ use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use super::clock::{Clocks, ManualClock};
+use super::driver_io::run_io;
 use super::hooks;
 use super::options::Options;
 use super::pending::PendingCall;
-use super::remote::run_io;
 use crate::clock::{Clock, GivenTime};
 use crate::store::io::{Io, block_on};
 use crate::store::{self, Action, Answer, Backend, Charge, Report, Request, Store, apply_all};
@@ -50,7 +50,7 @@ impl PyStore {
             },
         };
         let Options { on_error, prefetch, .. } = *options;
-        let store = Store { backend, clock, on_error, prefetch, frees_slots: false, metrics: None };
+        let store = Store { prefetch, ..Store::new(backend, clock, on_error) };
         log_notices(py, &store)?;
         Ok(PyStore { store, clocks })
     }

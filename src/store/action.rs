@@ -1,6 +1,7 @@
 //! What a store is asked to do.
 
 use crate::algorithm::Op;
+use crate::clock::Micros;
 use crate::decision::Outcome;
 use crate::key::Digest;
 use crate::rule::{Kind, Rule};
@@ -31,6 +32,26 @@ pub enum Action<'a> {
     Reset,
     /// Gives the one charge's key this rate, or with empty text ends its override.
     Override(&'a str),
+    /// Adds to the one charge's key what a fallback has admitted. It has no outcomes.
+    Backfill(&'a Backfill),
+}
+
+/// What one machine has done to one key during an outage. It can be sent any number of times: a
+/// store applies it only if its `number` is above the last that it had from `source` for that key.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Backfill {
+    /// Names the machine, in 48 bits.
+    pub source: u64,
+    /// Below 2^53.
+    pub number: u64,
+    /// For how long the store has to remember the number, through resets too.
+    pub lasts: Micros,
+    /// Whether the key's usage is forgotten first.
+    pub resets: bool,
+    /// For each rule of the charge, the tokens that it owes, with how long they still count, soonest
+    /// first. A log puts each among its entries at that age. Any other rule takes their sum as it
+    /// takes `Op::Owe`. A concurrency rule never owes any.
+    pub tokens: Vec<Vec<(Micros, u64)>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,13 +77,20 @@ impl Action<'_> {
                 (Op::Hold(holder), rule.cost(tokens))
             }
             Action::Take | Action::Hold(_) => (Op::Take, tokens),
-            Action::Peek | Action::Reset | Action::Override(_) => (Op::Peek, rule.cost(tokens)),
+            Action::Peek | Action::Reset | Action::Override(_) | Action::Backfill(_) => {
+                (Op::Peek, rule.cost(tokens))
+            }
         }
     }
 
     /// Orders go by the rules that their tokens were taken under.
     pub fn heeds_overrides(self) -> bool {
         matches!(self, Action::Take | Action::Hold(_) | Action::Peek)
+    }
+
+    /// Whether nothing is lost if it is never sent. A backfill is kept until it has been answered.
+    pub fn has_a_fallback(self) -> bool {
+        self.heeds_overrides() || matches!(self, Action::Backfill(_))
     }
 
     pub fn takes(self) -> bool {
@@ -83,6 +111,7 @@ pub enum Command {
     Each(Vec<Order>),
     Reset,
     Override(String),
+    Backfill(Box<Backfill>),
 }
 
 impl From<Action<'_>> for Command {
@@ -94,6 +123,7 @@ impl From<Action<'_>> for Command {
             Action::Each(orders) => Command::Each(orders.into()),
             Action::Reset => Command::Reset,
             Action::Override(text) => Command::Override(text.into()),
+            Action::Backfill(backfill) => Command::Backfill(backfill.clone().into()),
         }
     }
 }
@@ -108,6 +138,7 @@ impl Command {
             Command::Each(orders) => Action::Each(orders),
             Command::Reset => Action::Reset,
             Command::Override(text) => Action::Override(text),
+            Command::Backfill(backfill) => Action::Backfill(backfill),
         }
     }
 }

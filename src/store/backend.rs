@@ -39,7 +39,7 @@ impl Backend {
         match self {
             Backend::Memory(memory) => memory.moved_to(),
             Backend::Shared(shared) => Some(shared),
-            Backend::Remote(remote) => remote.fallback.file(),
+            Backend::Remote(remote) => Some(&remote.fallback.0),
         }
     }
 

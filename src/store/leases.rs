@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::io::{Io, block_on};
 use super::lock::{PerProcess, generation};
-use super::remote::{Task, repeat_on_a_thread};
+use super::remote::threads::{NativeThreads, repeat};
 use super::{Action, Backend, Charge, Order, Request, Store, apply_all};
 use crate::algorithm::{LEASE, Op};
 use crate::clock::{self, Micros};
@@ -118,19 +119,12 @@ impl Store {
             std::mem::replace(&mut held.is_renewing, true)
         });
         if !was_renewing {
-            let last = AtomicI64::new(clock::uptime());
-            let task: Task = Box::new(move || {
-                let is_due = clock::uptime() - last.load(Relaxed) >= LEASE / 4;
-                is_due && {
-                    last.store(clock::uptime(), Relaxed);
-                    !renew(held)
-                }
-            });
-            let started = match server {
-                Some(server) => server.repeat(task),
-                None => repeat_on_a_thread(task),
+            let mut is_due = false;
+            let task = move || {
+                let goes_on = !std::mem::replace(&mut is_due, true) || renew(held);
+                goes_on.then_some(Duration::from_micros(LEASE as u64 / 4))
             };
-            if started.is_err() {
+            if repeat(server.map_or(&NativeThreads, |server| server.threads()), task).is_err() {
                 held.with(|held| held.is_renewing = false);
             }
         }

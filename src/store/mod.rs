@@ -1,14 +1,13 @@
 //! Stores. Each has one call: apply an action to these charges, all or nothing.
 //!
 //! A call passes through two layers on its way to the backend. `overrides` swaps in a key's own
-//! rules, and `fallback` answers when the backend fails. [`Store::try_apply`] makes the call if
+//! rules, and `on_error` answers when the backend fails. [`Store::try_apply`] makes the call if
 //! that needs no waiting, and [`Store::apply`] waits. [`apply_all`] makes many in one round trip.
 
 mod action;
 mod backend;
 pub mod database;
 pub mod descriptor;
-mod fallback;
 pub mod io;
 pub mod lasting;
 pub mod leases;
@@ -17,6 +16,7 @@ mod location;
 pub mod lock;
 mod memory;
 mod notice;
+mod on_error;
 mod overrides;
 pub mod program;
 pub mod redis;
@@ -34,16 +34,17 @@ use smallvec::smallvec;
 use crate::clock::{Clock, Micros};
 use crate::key::Digest;
 use crate::rule::Rule;
-pub use action::{Action, Charge, Command, Order};
+pub use action::{Action, Backfill, Charge, Command, Order};
 pub use backend::Backend;
 use backend::Current;
-pub use fallback::OnError;
 use io::{Io, block_on};
 use local::Shards;
 pub use local::{MIN_BYTES, Seed};
 pub use location::Location;
 pub use memory::{DEFAULT_BYTES as DEFAULT_MEMORY_BYTES, Memory};
 use notice::Notices;
+pub use on_error::OnError;
+use on_error::Reached;
 use remote::{Remote, fill_gaps};
 pub use report::{Outcomes, Report, all_fit};
 pub use request::{Answer, Request, apply_all};
@@ -60,6 +61,8 @@ pub struct Store {
     pub backend: Backend,
     pub clock: Clock,
     pub on_error: OnError,
+    /// For a call whose charges do not all have that `on_error`.
+    pub on_error_by_key: Vec<(Digest, OnError)>,
     /// How many tokens to take from a remote store at once.
     pub prefetch: u64,
     /// Whether the caller will free any slots that an override adds to its takes.
@@ -73,6 +76,11 @@ pub trait StoreMetrics: Send + Sync {
 }
 
 impl Store {
+    pub fn new(backend: Backend, clock: Clock, on_error: OnError) -> Store {
+        let (on_error_by_key, prefetch, frees_slots, metrics) = Default::default();
+        Store { backend, clock, on_error, on_error_by_key, prefetch, frees_slots, metrics }
+    }
+
     pub fn remote(&self) -> Option<&Arc<Remote>> {
         match &self.backend {
             Backend::Remote(remote) => Some(remote),
@@ -162,7 +170,7 @@ impl Store {
                 let attempt = || self.try_apply_locally(shared, action, charges, report);
                 match local::wait_for(shared, attempt) {
                     Ok(fits) => return fits,
-                    Err(error) => self.fail_over(error, action, charges),
+                    Err(error) => self.fail_over(error, Reached::No, action, charges),
                 }
             }
             Current::Remote(_) => {

@@ -12,8 +12,9 @@ use smallvec::SmallVec;
 use super::local::{self, Blocked, Busy, Shards};
 use super::lock::Striped;
 use super::remote::Call;
+use super::table::{Id, Region, Table};
 use super::{Action, Charge, Report, Store, StoreError, leases};
-use crate::clock::Clock;
+use crate::clock::{Clock, Micros};
 use crate::key::Digest;
 use crate::rate;
 use crate::rule::{Kind, Rule};
@@ -178,13 +179,24 @@ fn try_override<S: Shards>(
     text: &str,
 ) -> Result<Result<bool, StoreError>, Busy> {
     let (mut table, now) = local::try_open(shards, clock, local::shard_of(shards, key))?;
+    Ok(store(shards, &mut table, key, text, now).map(|()| true))
+}
+
+/// Empty text ends the key's override.
+pub(super) fn store(
+    shards: &impl Shards,
+    table: &mut Table<impl Region>,
+    key: Digest,
+    text: &str,
+    now: Micros,
+) -> Result<(), StoreError> {
     if text.is_empty() {
-        table.end_override(key);
-        return Ok(Ok(true));
+        table.remove(Id::of_override(key));
+        return Ok(());
     }
     let mut state = vec![0; text.len().div_ceil(8).max(3)];
     bytemuck::cast_slice_mut(&mut state)[..text.len()].copy_from_slice(text.as_bytes());
     let stored = table.put_override(key, &state, now).map(|evicted| shards.count_evicted(evicted));
     let full = "the store has no room for another override; end some, or raise max_memory";
-    Ok(stored.map(|()| true).ok_or(StoreError(full.into())))
+    stored.ok_or(StoreError(full.into()))
 }

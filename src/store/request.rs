@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::io::Io;
 use super::overrides::Overridden;
 use super::remote::{Failure, Remote};
-use super::{Action, Charge, Command, Outcomes, Report, Store, StoreError};
+use super::{Action, Charge, Command, Outcomes, Reached, Report, Store, StoreError};
 use crate::clock;
 use crate::key::Digest;
 use crate::rule::Rule;
@@ -66,14 +66,19 @@ impl Request {
         call: Overridden,
         result: Result<Outcomes, Failure>,
     ) -> Option<Answer> {
-        let mut outcomes = match result {
-            Ok(outcomes) => Ok(outcomes),
-            Err(Failure::Outage(why)) => {
-                self.store.fail_over(StoreError(why), call.action, &call.charges(&self.charges()))
+        Some(match result {
+            Ok(mut outcomes) => {
+                outcomes.note_overrides(call.overrides);
+                if let Action::Override(text) = call.action {
+                    remote.overrides.learn(self.charges[0].1, text);
+                }
+                Ok(outcomes)
             }
+            Err(Failure::Outage(why)) => self.fail_over(remote, why, Reached::No),
+            Err(Failure::Unanswered(why)) => self.fail_over(remote, why, Reached::Maybe),
             Err(Failure::Unserved(why)) => {
                 remote.notices.unserved(&why);
-                self.store.fail_over(StoreError(why), call.action, &call.charges(&self.charges()))
+                self.fail_over(remote, why, Reached::No)
             }
             Err(Failure::Interrupted) => Err(StoreError("the call was interrupted".into())),
             Err(Failure::Misconfigured(why)) => {
@@ -84,14 +89,21 @@ impl Request {
                 texts.iter().for_each(|(key, text)| remote.overrides.learn(*key, text));
                 return None;
             }
-        };
-        if let Ok(outcomes) = &mut outcomes {
-            outcomes.note_overrides(call.overrides);
-            if let Action::Override(text) = call.action {
-                remote.overrides.learn(self.charges[0].1, text);
-            }
+        })
+    }
+
+    /// It goes by the overrides that any process of this machine has met.
+    fn fail_over(&self, remote: &Remote, why: String, reached: Reached) -> Answer {
+        let (store, charges) = (&self.store, self.charges());
+        for charge in &charges {
+            let text = remote.fallback.override_of(charge.key, store.clock.given());
+            text.inspect(|text| remote.overrides.learn(charge.key, text));
         }
-        Some(outcomes)
+        let call = store.overridden_remotely(&remote.overrides, self.action(), &charges)?;
+        let mut outcomes =
+            store.fail_over(StoreError(why), reached, call.action, &call.charges(&charges))?;
+        outcomes.note_overrides(call.overrides);
+        Ok(outcomes)
     }
 }
 

@@ -103,13 +103,14 @@ class BaseGate(ABC, Generic[App]):
         count_if: Callable[[int], object] | None = None,
         max_wait: float | timedelta = 0,
         shadow: bool = False,
+        on_error: _OnError | None = None,
     ) -> Limit:
         """A limit, to put on a view, a class-based view, a blueprint, a router or the app.
 
         `rate`, `key`, `cost` and `skip` may be callables that take the request. `count_if` takes
         the response's status code, and the tokens are given back if it returns false. A request
         that does not fit is held for up to `max_wait` seconds before it is refused. A `shadow`
-        limit counts and reports, but refuses nothing.
+        limit counts and reports, but refuses nothing. `on_error` replaces the gate's.
         """
         if callable(rate) and self._is_group(rate):
             raise TypeError('give the rate first: gate.limit("100/minute")(target)')
@@ -125,6 +126,7 @@ class BaseGate(ABC, Generic[App]):
             count_if,
             max_wait,
             shadow,
+            on_error,
         )
         if name is not None:
             caller = sys._getframe(1)

@@ -10,12 +10,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sluicegate import keys
-from sluicegate._native import KeySource, Limiter, Rate, check_cost, read_max_wait
+from sluicegate._native import KeySource, Limiter, Rate, check_cost, check_on_error, read_max_wait
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
     from sluicegate._gate.base import BaseGate
+    from sluicegate._native import _OnError
 
 Target = TypeVar("Target")
 OfRequest = Callable[[Any], Any]
@@ -54,6 +55,7 @@ class Limit:
         count_if: Callable[[int], object] | None = None,
         max_wait: float | timedelta = 0,
         shadow: bool = False,
+        on_error: _OnError | None = None,
     ) -> None:
         rate, key, cost, skip = map(gate._as_callable, (rate, key, cost, skip))
         if count_if is not None:
@@ -63,6 +65,9 @@ class Limit:
         self.count_if = count_if
         self.max_wait = read_max_wait(max_wait)
         self.shadow = check_flag("shadow", shadow)
+        if on_error is not None:
+            check_on_error(on_error)
+        self.on_error = on_error
         self.gate = gate
         self.name = check_name(name)
         self.key = key

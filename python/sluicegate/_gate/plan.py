@@ -94,6 +94,7 @@ class Account:
             count_if=limit.count_if,
             max_wait=limit.max_wait,
             shadow=limit.shadow,
+            on_error=limit.on_error,
             adapts=not limit.covers(MESSAGE),
         )
 

@@ -1,25 +1,29 @@
-"""The thread that probes a store which is down, or renews leases on it."""
+"""The threads that connect to a store, probe one that is down, and renew leases."""
 
-import atexit
 import threading
 from collections.abc import Callable
 
-_REPEAT_EVERY = 0.1
 
+def start(work: Callable[[], None], seconds: float) -> bool:
+    """Returns whether the work has started. Waits up to `seconds` for its end, or its error.
 
-def repeat(task: Callable[[], bool]) -> None:
-    """On one of Python's threads, which under gevent is a greenlet like the callers'."""
-    exiting = threading.Event()
+    Under gevent the thread is a greenlet, like the callers'.
+    """
+    errors: list[BaseException] = []
 
     def run() -> None:
-        while not task() and not exiting.wait(_REPEAT_EVERY):
-            pass
-        atexit.unregister(stop)
-
-    def stop() -> None:
-        exiting.set()
-        thread.join()
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
 
     thread = threading.Thread(target=run, name="sluicegate", daemon=True)
-    atexit.register(stop)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is exiting, or has too many threads.
+        return False
+    if seconds:
+        thread.join(seconds)
+        if errors:
+            raise errors.pop()
+    return True

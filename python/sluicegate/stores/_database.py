@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import sys
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
 
 from sluicegate._native import StoreError
 
 Row = tuple[bytes, bytes]
 """A key's value, and its version: any bytes that the key has never had before."""
+
+_opened: defaultdict[tuple[object, str], Iterator[int]] = defaultdict(itertools.count)
 
 
 class Connection(ABC):
@@ -51,7 +57,7 @@ class Database(ABC):
     """A store of your own. Pass an instance as `store=`."""
 
     name: str
-    """Stands for the store in messages, so it must hold no password. By default, the class's."""
+    """Tells the store from others, and is shown in messages, so it must hold no password."""
     errors: tuple[type[Exception], ...] = ()
     """The driver's exceptions, besides `OSError`. Any other goes to the caller as it is."""
     max_connections: int = 8
@@ -73,6 +79,14 @@ class Database(ABC):
     def is_outage(self, error: Exception) -> bool:
         """Whether the error may pass by itself. If not, callers get a `StoreError`."""
         return True
+
+    def _identity(self) -> str:
+        """What its fallback is found by. A class's name does not tell its instances apart."""
+        cls = type(self)
+        if all(self.name != base.__name__ for base in cls.__mro__):
+            return self.name
+        file = getattr(sys.modules.get(cls.__module__), "__file__", "")
+        return f"{file} {self.name} {next(_opened[file, self.name])}"
 
     def _open(self) -> tuple[Connection, _Closer]:
         connection = self.connect()

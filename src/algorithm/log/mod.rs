@@ -10,6 +10,8 @@ pub mod shortcut;
 #[cfg(test)]
 mod tests;
 
+use std::ops::RangeInclusive;
+
 use super::{HEAD_WORDS, Meter};
 use crate::clock::Micros;
 use crate::decision::{Receipt, Usage};
@@ -70,6 +72,48 @@ pub fn repack(rule: &Rule, state: &mut [u64], now: Micros) -> Option<Vec<u64>> {
         return Some(old.resized(shape, capacity(rule, shape, old.used as usize)));
     }
     pack(rule, shape, old.list())
+}
+
+/// The same log with more tokens, each given with the time for which it still counts.
+pub fn backfill(
+    rule: &Rule,
+    state: &mut [u64],
+    now: Micros,
+    tokens: &[(Micros, u64)],
+) -> Option<Vec<u64>> {
+    let old = Log::load(rule, state, now)?.entries;
+    let mut list = old.list();
+    list.extend(tokens.iter().map(|(left, tokens)| (now - (rule.span - left).max(0), *tokens)));
+    pack_unsorted(rule, old.shape.is_merging(), list)
+}
+
+/// The log in `own` as it was `then`, with a total in `used`. Tokens that it has too many are taken
+/// from its oldest, and those that it lacks are given the time `newest`.
+pub fn level(
+    rule: &Rule,
+    own: &mut [u64],
+    then: Micros,
+    used: RangeInclusive<u64>,
+    newest: Micros,
+) -> Option<Vec<u64>> {
+    let mut list = Entries::of(own).map(|own| own.list()).unwrap_or_default();
+    list.retain(|(time, _)| *time > then - rule.span);
+    let total: u64 = list.iter().map(|(_, tokens)| tokens).sum();
+    let mut excess = total.saturating_sub(*used.end());
+    for (_, tokens) in &mut list {
+        (*tokens, excess) = (tokens.saturating_sub(excess), excess.saturating_sub(*tokens));
+    }
+    list.push((newest, used.start().saturating_sub(total)));
+    pack_unsorted(rule, false, list)
+}
+
+fn pack_unsorted(rule: &Rule, is_merging: bool, mut list: Vec<Entry>) -> Option<Vec<u64>> {
+    list.retain(|(_, tokens)| *tokens > 0);
+    list.sort_unstable();
+    merge_forwards(&mut list, |earlier, later| earlier.0 == later.0);
+    let newest = list.last().map_or(0, |(time, _)| *time);
+    list.retain(|(time, _)| *time > newest - rule.span);
+    pack(rule, Shape::new(rule.span, rule.limit).merging(is_merging), list)
 }
 
 /// The smaller of the two forms of a log of these entries, with room to grow.

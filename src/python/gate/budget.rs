@@ -15,9 +15,9 @@ use crate::key::Digest;
 use crate::metrics::DecisionCounters;
 use crate::python::args::{self, whole};
 use crate::python::clock::Clocks;
-use crate::python::key;
 use crate::python::reservation::Returns;
 use crate::python::task::{self, Object};
+use crate::python::{key, options};
 use crate::rule::Rule;
 use crate::store::Command;
 
@@ -25,6 +25,11 @@ use crate::store::Command;
 #[pyfunction]
 pub fn check_cost(cost: &Object) -> PyResult<()> {
     whole("cost", cost).map(drop)
+}
+
+#[pyfunction]
+pub fn check_on_error(on_error: &Object) -> PyResult<()> {
+    options::on_error(on_error).map(drop)
 }
 
 /// In microseconds. A request is never held without end.
@@ -73,7 +78,7 @@ impl Budget {
 impl Budget {
     /// Usage belongs to `identity`, which is any key. Clients see `name`, and metrics `label`.
     #[new]
-    #[pyo3(signature = (monitor, options, identity, *, label, name=None, count_if=None, max_wait=0, shadow=false, adapts=true))]
+    #[pyo3(signature = (monitor, options, identity, *, label, name=None, count_if=None, max_wait=0, shadow=false, adapts=true, on_error=None))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         monitor: &Monitor,
@@ -85,9 +90,14 @@ impl Budget {
         max_wait: Micros,
         shadow: bool,
         adapts: bool,
+        on_error: Option<&Object>,
     ) -> PyResult<Self> {
+        let mut store = monitor.store.clone();
+        if let Some(on_error) = on_error {
+            Arc::make_mut(&mut store).on_error = options::on_error(on_error)?;
+        }
         let budget = admission::Budget {
-            store: monitor.store.clone(),
+            store,
             digest: monitor.store.backend.limit_digest(&key::key(identity, 0)?),
             name,
             styles: options.get().styles,

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::clock::Micros;
-use crate::store::remote::{Failure, Task};
+use crate::store::remote::Failure;
+use crate::store::remote::threads::Threads;
 
 #[derive(Clone)]
 pub struct Row {
@@ -20,6 +21,10 @@ pub fn version_of(row: &Option<Row>) -> Option<&[u8]> {
 pub trait Driver: Send + Sync {
     /// The same in every process, and holds no secret.
     fn name(&self) -> &str;
+    /// Tells it from any other, even one of the same name.
+    fn identity(&self) -> &str {
+        self.name()
+    }
     fn max_connections(&self) -> usize;
     /// How far a reading of the server's clock may be out.
     fn clock_error(&self) -> Micros;
@@ -29,8 +34,7 @@ pub trait Driver: Send + Sync {
     fn caller(&self) -> Result<u64, Failure>;
     fn connect(&self) -> Result<Box<dyn Connection>, Failure>;
     fn parker(&self) -> Result<Box<dyn Parker>, Failure>;
-    /// As `Server::repeat`.
-    fn repeat(&self, task: Task) -> std::io::Result<()>;
+    fn threads(&self) -> &'static dyn Threads;
 }
 
 pub trait Connection: Send {

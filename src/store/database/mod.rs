@@ -12,9 +12,11 @@ mod server;
 mod server_clock;
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::io::{BoxFuture, Io};
-use super::remote::{Batching, Call, Failure, Results, Server, Task};
+use super::remote::threads::Threads;
+use super::remote::{Batching, Call, Failure, Results, Server};
 use crate::clock::Micros;
 use crate::key::{Digest, Key};
 use driver::Driver;
@@ -51,6 +53,7 @@ impl Databases {
             let place = self.place_of(key);
             let (database, failure) = (&self.0[place], &mut failures[place]);
             let applied = match failure.clone() {
+                Some(Failure::Unanswered(why)) => Err(Failure::Outage(why)),
                 Some(failure) => Err(failure),
                 None => database.apply(&own.collect::<Vec<_>>(), queued_for),
             };
@@ -97,12 +100,20 @@ impl Server for Databases {
         true
     }
 
-    fn repeat(&self, task: Task) -> std::io::Result<()> {
-        self.0[0].driver.repeat(task)
+    fn threads(&self) -> &'static dyn Threads {
+        self.0[0].driver.threads()
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_micros(self.0[0].driver.timeout() as u64)
+    }
+
+    fn name(&self) -> String {
+        self.0[self.place_of(Digest::PUBLIC)].driver.name().into()
     }
 
     fn describe(&self) -> String {
-        self.0.iter().map(|database| database.driver.name()).collect::<Vec<_>>().join(" ")
+        self.0.iter().map(|database| database.driver.identity()).collect::<Vec<_>>().join(" ")
     }
 
     fn has_found_damage(&self) -> bool {

@@ -132,8 +132,8 @@ impl Pool {
                 Err(failure) => Err(failure.clone()),
             }));
         }
-        if let Err(outage @ Failure::Outage(_)) = &result {
-            self.give_up(outage);
+        if let Some(why) = result.as_ref().err().and_then(Failure::outage) {
+            self.give_up(&Failure::Outage(why.clone()));
         }
         self.end(turn);
         result

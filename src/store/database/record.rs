@@ -5,12 +5,15 @@ use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
 use crate::rule::{DAY, Kind, Rule};
 use crate::store::remote::{Call, Failure};
-use crate::store::{Action, Outcomes, all_fit};
+use crate::store::{Action, Backfill, Outcomes, all_fit};
 
 /// A caller's clock may stand still while the server's runs on.
 const MARGIN_FOR_A_GIVEN_CLOCK: Micros = 60 * SECOND;
 /// Databases differ in the dates that they can hold.
 const AS_GOOD_AS_FOR_EVER: Micros = 50 * 365 * DAY;
+/// A rule's id ends in its kind, which is never zero. So a state whose id is a multiple of this is
+/// no rule's: it holds the number of a machine's last backfill.
+const RULE_KINDS: u64 = 64;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Record {
@@ -48,10 +51,8 @@ impl Update {
             return Err(Failure::Overridden(vec![(charge.key, record.override_text.clone())]));
         }
         match call.action {
-            Action::Reset => {
-                self.is_changed |= !record.states.is_empty();
-                record.states.clear();
-            }
+            Action::Reset => self.reset(),
+            Action::Backfill(backfill) => self.backfill(call, backfill),
             Action::Override(text) => {
                 self.is_changed |= record.override_text != text;
                 record.override_text = text.into();
@@ -73,6 +74,57 @@ impl Update {
         (override_text.is_empty() && left < AS_GOOD_AS_FOR_EVER).then(|| (left / SECOND) as u64 + 1)
     }
 
+    /// Forgets the usage, and keeps the numbers of backfills.
+    fn reset(&mut self) {
+        let usage = self.record.states.extract_if(.., |state| state.rule_id % RULE_KINDS != 0);
+        self.is_changed |= usage.count() > 0;
+    }
+
+    fn backfill(&mut self, call: &Call, backfill: &Backfill) {
+        let (id, now) = (backfill.source * RULE_KINDS, self.record.written_at);
+        let last = self.state(id).and_then(|state| state.words.first());
+        if last.is_some_and(|last| *last >= backfill.number) {
+            return;
+        }
+        self.keep(id, vec![backfill.number], backfill.lasts, call.given_time);
+        if backfill.resets {
+            self.reset();
+        }
+        for (rule, tokens) in call.charges[0].rules.iter().zip(&backfill.tokens) {
+            if !rule.kind.is_log() {
+                self.step(rule, call.given_time, (Op::Owe, tokens.iter().map(|it| it.1).sum()));
+            } else if !tokens.is_empty() {
+                let mut words = self.words(rule).unwrap_or_else(|| fresh(rule));
+                let time = call.given_time.unwrap_or(now);
+                let log = algorithm::backfill_log(rule, &mut words, time, tokens);
+                if let Some(words) = log.and_then(|mut log| portable::write(&mut log)) {
+                    self.keep(rule.id, words, rule.span, call.given_time);
+                }
+            }
+        }
+    }
+
+    fn state(&self, id: u64) -> Option<&State> {
+        self.record.states.iter().find(|state| state.rule_id == id)
+    }
+
+    /// `None` if the rule's state does not hold together.
+    fn words(&self, rule: &Rule) -> Option<Vec<u64>> {
+        match self.state(rule.id) {
+            Some(state) if rule.kind.is_log() => portable::read(rule, &state.words),
+            Some(state) => Some(state.words.clone()),
+            None => Some(fresh(rule)),
+        }
+    }
+
+    fn keep(&mut self, id: u64, words: Vec<u64>, keep_for: Micros, given_time: Option<Micros>) {
+        let margin = given_time.map_or(SECOND, |_| MARGIN_FOR_A_GIVEN_CLOCK);
+        let expires = self.record.written_at.saturating_add(keep_for).saturating_add(margin);
+        self.record.states.retain(|state| state.rule_id != id);
+        self.record.states.push(State { rule_id: id, expires, words });
+        self.is_changed = true;
+    }
+
     fn pass(&mut self, call: &Call, action: Action) -> Outcomes {
         let charge = call.charges[0];
         let step = |(nth, rule): (usize, &Rule)| {
@@ -92,18 +144,11 @@ impl Update {
         given_time: Option<Micros>,
         (op, tokens): (Op, u64),
     ) -> Option<Outcome> {
-        let (now, states) = (self.record.written_at, &mut self.record.states);
         // Leases are renewed in real time, whatever clock the limiter has.
         let given_time = given_time.filter(|_| rule.kind != Kind::Concurrent);
-        let time = given_time.unwrap_or(now);
-        let known = states.iter().position(|state| state.rule_id == rule.id);
-        let mut words = match known.map(|known| &states[known].words) {
-            Some(words) if rule.kind.is_log() => portable::read(rule, words)?,
-            Some(words) => words.clone(),
-            None => vec![0; algorithm::fresh_words(rule)],
-        };
+        let (time, mut words) = (given_time.unwrap_or(self.record.written_at), self.words(rule)?);
         let step = algorithm::step(rule, &mut words, time, op, tokens, true)?;
-        let is_worth_keeping = known.is_some() || step.outcome.reset_after > 0;
+        let is_worth_keeping = self.state(rule.id).is_some() || step.outcome.reset_after > 0;
         if let Some(keep_for) = step.keep_for.filter(|_| is_worth_keeping) {
             if step.needs_repack {
                 words = algorithm::repack(rule, &mut words, time)?;
@@ -111,12 +156,12 @@ impl Update {
             if rule.kind.is_log() {
                 words = portable::write(&mut words)?;
             }
-            let margin = given_time.map_or(SECOND, |_| MARGIN_FOR_A_GIVEN_CLOCK);
-            let expires = now.saturating_add(keep_for).saturating_add(margin);
-            states.retain(|state| state.rule_id != rule.id);
-            states.push(State { rule_id: rule.id, expires, words });
-            self.is_changed = true;
+            self.keep(rule.id, words, keep_for, given_time);
         }
         Some(step.outcome)
     }
+}
+
+fn fresh(rule: &Rule) -> Vec<u64> {
+    vec![0; algorithm::fresh_words(rule)]
 }

@@ -49,7 +49,7 @@ impl Database {
     pub fn apply(&self, calls: &[Call], queued_for: Option<Micros>) -> Result<Results, Failure> {
         let (key, driver) = (calls[0].charges[0].key, &*self.driver);
         let timeout = queued_for.map(|queued_for| driver.timeout() - queued_for);
-        let timeout = timeout.filter(|_| calls.iter().all(|call| call.action.heeds_overrides()));
+        let timeout = timeout.filter(|_| calls.iter().all(|call| call.action.has_a_fallback()));
         self.pool.apply(driver, calls, timeout, |connection, calls| {
             self.maintain(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
@@ -108,7 +108,9 @@ impl Database {
             }
             let (value, version) = (format::encode(&update.record), version_of(&cached.row));
             let sent = clock::uptime();
-            let (has_won, row) = connection.replace(&name, version, &value, update.lifetime())?;
+            let (has_won, row) = connection
+                .replace(&name, version, &value, update.lifetime())
+                .map_err(Failure::after_sending)?;
             self.new_rows.fetch_add(u64::from(has_won && version.is_none()), Relaxed);
             unexplained_losses =
                 if version_of(&row) == version { unexplained_losses + 1 } else { 0 };

@@ -151,6 +151,19 @@ impl<'a, S: Shards> Decider<'a, S> {
         }
     }
 
+    /// The time that `rule` goes by.
+    #[inline(always)]
+    pub fn time_for(&mut self, rule: &Rule) -> Micros {
+        match rule.kind {
+            Kind::Calendar | Kind::CalendarMonths => {
+                *self.date.get_or_insert_with(|| self.clock.wall())
+            }
+            // Leases are renewed in real time, whatever clock the limiter has.
+            Kind::Concurrent => self.shards.now(),
+            _ => self.now,
+        }
+    }
+
     /// Any operation under any rule, with all the details.
     #[inline(never)]
     pub fn step(
@@ -161,14 +174,7 @@ impl<'a, S: Shards> Decider<'a, S> {
         access: Access,
         order: (Op, u64),
     ) -> Outcome {
-        let time = match rule.kind {
-            Kind::Calendar | Kind::CalendarMonths => {
-                *self.date.get_or_insert_with(|| self.clock.wall())
-            }
-            // Leases are renewed in real time, whatever clock the limiter has.
-            Kind::Concurrent => self.shards.now(),
-            _ => self.now,
-        };
+        let time = self.time_for(rule);
         // A damaged shard is emptied, after which the step cannot fail.
         for _ in 0..2 {
             match self.try_step(table, rule, Id::new(key, rule), access, time, order) {

@@ -1,6 +1,7 @@
 //! What the stores on this machine have in common: shards, and locking those that a call needs.
 
 mod decide;
+mod records;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,6 +15,7 @@ use crate::clock::{self, Clock, Micros};
 use crate::key::Digest;
 use crate::rule::Rule;
 use decide::{Decider, Progress};
+pub use records::{KeyRecords, find_notes};
 
 pub const MAX_SHARDS: usize = 64;
 /// A shard has room for the longest log twice over, as it must while that is repacked.
@@ -187,7 +189,7 @@ fn try_apply_all<S: Shards, R: Report>(
         all_fit
     };
     Ok(match action {
-        Action::Peek | Action::Each(_) | Action::Override(_) => pass(action),
+        Action::Peek | Action::Each(_) | Action::Override(_) | Action::Backfill(_) => pass(action),
         Action::Take | Action::Hold(_) => pass(Action::Peek) && pass(action),
         Action::Reset => {
             charges.iter().for_each(|charge| tables.of(charge.key).forget(charge.key));

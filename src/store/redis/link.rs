@@ -19,7 +19,8 @@ use super::settings::{Address, Login};
 use super::tls::{self, TlsOptions};
 use crate::store::descriptor::Checked;
 use crate::store::io::{Io, SharedSocket, block_on};
-use crate::store::remote::{Failure, Task, repeat_on_a_thread};
+use crate::store::remote::Failure;
+use crate::store::remote::threads::{NativeThreads, Threads};
 
 pub trait Stream: Read + Write + Send {
     /// Whether it is open, with nothing waiting to be read.
@@ -39,15 +40,15 @@ pub trait Stream: Read + Write + Send {
 /// Makes connections that are logged in, and whose reads and writes time out.
 pub trait Connector: Send + Sync {
     fn connect(&self, address: &Address, to_sentinel: bool) -> Result<Link, Failure>;
+    fn timeout(&self) -> Duration;
 
     /// Whether its streams call into Python.
     fn needs_python(&self) -> bool {
         false
     }
 
-    /// As [`Server::repeat`](crate::store::remote::Server::repeat).
-    fn repeat(&self, task: Task) -> io::Result<()> {
-        repeat_on_a_thread(task)
+    fn threads(&self) -> &'static dyn Threads {
+        &NativeThreads
     }
 }
 
@@ -240,6 +241,10 @@ impl Sockets {
 }
 
 impl Connector for Sockets {
+    fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     fn connect(&self, address: &Address, to_sentinel: bool) -> Result<Link, Failure> {
         let socket = self.open(address)?;
         let mut link = match (&self.tls, address) {

@@ -12,7 +12,8 @@ use redis::{Value, cmd};
 
 use super::io::{BoxFuture, Io, block_on};
 use super::lock::PerProcess;
-use super::remote::{Batching, Call, Failure, Results, Server, Task};
+use super::remote::threads::Threads;
+use super::remote::{Batching, Call, Failure, Results, Server};
 use crate::key::Digest;
 pub use link::{Connector, Link, Sockets, Stream};
 use routes::{Node, Routes};
@@ -88,7 +89,7 @@ impl Redis {
                 for call in batch {
                     let nth = call.nth;
                     let value = match &mut link {
-                        Ok(link) => call.receive(link, io).await,
+                        Ok(link) => call.receive(link, io).await.map_err(Failure::after_sending),
                         Err(failure) => Err(failure.clone()),
                     };
                     if let Err(failure) = &value {
@@ -145,7 +146,7 @@ impl Redis {
                 self.connector.connect(node, false)?
             }
         };
-        link.send(&commands, io).await.map(|()| link)
+        link.send(&commands, io).await.map(|()| link).map_err(Failure::after_sending)
     }
 
     fn idle_link(&self, node: &Node) -> Option<Link> {
@@ -269,8 +270,16 @@ impl Server for Redis {
         self.connector.needs_python()
     }
 
-    fn repeat(&self, task: Task) -> std::io::Result<()> {
-        self.connector.repeat(task)
+    fn threads(&self) -> &'static dyn Threads {
+        self.connector.threads()
+    }
+
+    fn timeout(&self) -> Duration {
+        self.connector.timeout()
+    }
+
+    fn name(&self) -> String {
+        self.servers.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
     }
 
     fn describe(&self) -> String {

@@ -44,7 +44,7 @@ impl Invocation {
         let (action, overrides) = match call.action {
             Action::Reset => (RESET, Vec::new()),
             Action::Override(text) => (OVERRIDE, vec![text.into()]),
-            Action::Each(_) => (APPLY, Vec::new()),
+            Action::Each(_) | Action::Backfill(_) => (APPLY, Vec::new()),
             _ => (APPLY, call.charges.iter().map(|charge| charge.override_text().into()).collect()),
         };
         let mut request = header(action, call.given_time);

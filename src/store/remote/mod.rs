@@ -1,11 +1,15 @@
 //! What every store on another machine needs: sparing it traffic, and doing without it.
 
+mod backfill;
 mod breaker;
+pub mod fallback;
 mod prefetch;
 mod refusals;
+pub mod threads;
 
 use std::fmt::{Display, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -14,20 +18,25 @@ use super::lock::PerProcess;
 pub use super::lock::generation;
 use super::notice::{Event, Notices};
 use super::overrides::Known;
-use super::{Action, Backend, Charge, Order, Outcomes, StoreError, all_fit};
+use super::shared::Shared;
+use super::{Action, Charge, Order, Outcomes, all_fit};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
 use breaker::Outages;
+use fallback::Fallback;
 use prefetch::Stashes;
 use refusals::Refusals;
+use threads::Threads;
 
 /// A long batch goes in parts, each of which the server answers well within the time-out.
 const CALLS_IN_ONE_TRIP: usize = 2000;
 
 #[derive(Clone)]
 pub enum Failure {
-    /// It may pass by itself, and `on_error` applies meanwhile.
+    /// It may pass by itself, and `on_error` applies meanwhile. The call was not applied.
     Outage(String),
+    /// An outage that began after the call was sent, so the server may have applied it.
+    Unanswered(String),
     /// `on_error` applies to this call alone, since the server itself works.
     Unserved(String),
     /// The caller has an exception of its own to raise, such as Ctrl-C.
@@ -40,11 +49,27 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn at(self, server: &impl Display) -> Failure {
+    /// This failure, as one of a call that has been sent.
+    pub fn after_sending(self) -> Failure {
         match self {
-            Failure::Outage(why) => {
-                Failure::Outage(format!("the store at {server} has failed: {why}"))
-            }
+            Failure::Outage(why) => Failure::Unanswered(why),
+            other => other,
+        }
+    }
+
+    /// The cause, if this is an outage of either kind.
+    pub fn outage(&self) -> Option<&String> {
+        match self {
+            Failure::Outage(why) | Failure::Unanswered(why) => Some(why),
+            _ => None,
+        }
+    }
+
+    pub fn at(self, server: &impl Display) -> Failure {
+        let failed = |why| format!("the store at {server} has failed: {why}");
+        match self {
+            Failure::Outage(why) => Failure::Outage(failed(why)),
+            Failure::Unanswered(why) => Failure::Unanswered(failed(why)),
             Failure::Misconfigured(why) => {
                 Failure::Misconfigured(format!("cannot use the store at {server}: {why}"))
             }
@@ -113,34 +138,26 @@ pub struct Batching {
     pub is_by_key: bool,
 }
 
-pub type Task = Box<dyn Fn() -> bool + Send + Sync>;
-
-/// Runs `task` ten times a second, until it returns true.
-pub fn repeat_on_a_thread(task: Task) -> std::io::Result<()> {
-    let until_done = move || {
-        while !task() {
-            std::thread::sleep(std::time::Duration::from_millis(100));
-        }
-    };
-    std::thread::Builder::new().name("sluicegate".into()).spawn(until_done).map(drop)
-}
-
 pub trait Server: Send + Sync {
     /// Applies each call at most once, all or nothing, in as few round trips as it can.
     /// Where the action heeds overrides, each key's must be its charge's `Charge::override_text`.
     fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results>;
     fn batching(&self) -> Batching;
-    /// Finds the server that holds `key` anew, and checks that it works.
+    /// How long a caller waits for a connection or an answer.
+    fn timeout(&self) -> Duration;
+    /// Finds the server that holds `key` anew, and checks that it works. It runs in the
+    /// background, so connecting may take as long as [`threads::HANDSHAKE_TIMEOUT`] allows.
     fn probe(&self, key: Digest) -> Result<(), Failure>;
     /// Whether a call can take only one key.
     fn is_sharded(&self) -> bool;
     fn same_shard(&self, one: Digest, other: Digest) -> bool;
     /// Whether it does its I/O through Python, which then releases the GIL by itself.
     fn needs_python(&self) -> bool;
-    /// As [`repeat_on_a_thread`], on a thread that can reach the server.
-    fn repeat(&self, task: Task) -> std::io::Result<()>;
+    fn threads(&self) -> &'static dyn Threads;
     /// Tells this store from others, the same in every process, and holds no secret.
     fn describe(&self) -> String;
+    /// What messages call it.
+    fn name(&self) -> String;
 
     /// Whether a key has had to start afresh since this was last asked.
     fn has_found_damage(&self) -> bool {
@@ -151,29 +168,29 @@ pub trait Server: Send + Sync {
 pub struct Remote {
     pub server: Box<dyn Server>,
     /// Decides on this machine while the server cannot.
-    pub fallback: Backend,
+    pub fallback: Fallback,
     pub notices: Notices,
     pub(super) overrides: Known,
     outages: PerProcess<Outages>,
     refusals: PerProcess<Refusals>,
     stashes: PerProcess<Stashes>,
+    is_backfilling: PerProcess<bool>,
 }
 
 impl Remote {
-    pub fn new(server: Box<dyn Server>, fallback: Backend) -> Arc<Remote> {
-        let (notices, overrides, outages, refusals, stashes) = Default::default();
-        Arc::new(Remote { server, fallback, notices, overrides, outages, refusals, stashes })
-    }
-
-    /// Fails only if the server is misconfigured: an app has to start while its store is down.
-    pub fn check(self: &Arc<Self>) -> Result<(), StoreError> {
-        let any_key = Digest::PUBLIC;
-        match self.server.probe(any_key) {
-            Err(Failure::Outage(why)) => self.trip(any_key, why),
-            Err(Failure::Misconfigured(why)) => return Err(StoreError(why)),
-            _ => {}
-        }
-        Ok(())
+    pub fn new(server: Box<dyn Server>, fallback: Arc<Shared>) -> Arc<Remote> {
+        let (notices, overrides, outages, refusals, stashes, is_backfilling) = Default::default();
+        let fallback = Fallback(fallback);
+        Arc::new(Remote {
+            server,
+            fallback,
+            notices,
+            overrides,
+            outages,
+            refusals,
+            stashes,
+            is_backfilling,
+        })
     }
 
     /// The answer, if this process has it already. Without `details`, only `fits` need be right.

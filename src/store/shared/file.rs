@@ -111,29 +111,21 @@ pub fn rejoin_all() {
     OPEN.lock().values().filter_map(Weak::upgrade).for_each(|shared| _ = shared.ensure_member());
 }
 
-/// Opens the store that is the fallback of a remote one. It lasts only while some process uses it.
-pub fn open_fallback(remote: u64, max_bytes: Option<u64>) -> Result<Opened, StoreError> {
-    const STEM: &str = "stand-in-for.";
-    for prefix in folders() {
-        let files = prefix.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
-        let start = format!("{}{STEM}", prefix.display());
-        for path in
-            files.map(|file| file.path()).filter(|path| path.to_string_lossy().starts_with(&start))
-        {
-            // Another process may be removing it too.
-            _ = remove_if_unused(&path, false);
-        }
-    }
-    open(&format!("{STEM}{remote:016x}.{VERSION}"), max_bytes)
-}
-
 /// Removes the store at `path` unless a process has it open, and says whether it did.
 /// `even_if_ours` leaves this process out of that.
 pub fn remove_if_unused(path: &Path, even_if_ours: bool) -> io::Result<bool> {
-    let remove = || {
+    if_unused(path, even_if_ours, |_| {
         upgrade::remove_successors(path);
-        fs::remove_file(path).map(|()| true)
-    };
+        fs::remove_file(path)
+    })
+}
+
+/// Runs `work` on the store's file while no process can open it, and says whether it did.
+pub(super) fn if_unused(
+    path: &Path,
+    even_if_ours: bool,
+    work: impl FnOnce(&File) -> io::Result<()>,
+) -> io::Result<bool> {
     let open = OPEN.lock();
     if let Some(shared) = open.get(path).and_then(Weak::upgrade) {
         if !even_if_ours {
@@ -143,15 +135,16 @@ pub fn remove_if_unused(path: &Path, even_if_ours: bool) -> io::Result<bool> {
         shared.ensure_member()?;
         let file = shared.membership.file()?;
         let is_unused = system::try_claim(&file, SETUP)? && !shared.has_other_users()?;
-        let removed = if is_unused && is_at(&file, path) { remove() } else { Ok(false) };
-        return system::release(&file, SETUP).and(removed);
+        let done =
+            if is_unused && is_at(&file, path) { work(&file).map(|()| true) } else { Ok(false) };
+        return system::release(&file, SETUP).and(done);
     }
     let file = open_private(path, false)?;
     let is_unused = system::try_claim(&file, SETUP)?
         && !membership::is_in_use(&file)?
         && is_at(&file, path)
         && !upgrade::successors(path).iter().any(|it| is_in_use(it));
-    if is_unused { remove() } else { Ok(false) }
+    if is_unused { work(&file).map(|()| true) } else { Ok(false) }
 }
 
 fn is_in_use(path: &Path) -> bool {

@@ -33,6 +33,8 @@ pub const DROPPED: usize = NEXT_MEMBER + 1;
 pub const COARSENED: usize = DROPPED + 1;
 /// When it was copied from a file of an earlier format, if it was.
 pub const MADE_AT: usize = COARSENED + 1;
+/// In a fallback: how many backfills have been begun, and that number when none was last found.
+pub const BACKFILLS: [usize; 2] = [MADE_AT + 1, MADE_AT + 2];
 
 /// Each lock has a cache line to itself, and the word after it holds a time.
 #[inline(always)]

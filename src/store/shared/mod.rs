@@ -4,6 +4,7 @@
 //! does. So taking a lock costs one atomic instruction, and a waiter can still tell a dead holder
 //! from a slow one.
 
+mod fallback;
 mod file;
 mod format_1;
 mod layout;
@@ -24,7 +25,8 @@ use super::table::{Region, Table};
 use super::{Memory, StoreError};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
-pub use file::{Opened, folders, open, open_fallback, open_seeded, rejoin_all, remove_if_unused};
+pub use fallback::open as open_fallback;
+pub use file::{Opened, folders, open, open_seeded, rejoin_all, remove_if_unused};
 use membership::Membership;
 use system::{HOLDER, Mapping, ShardGuard};
 
@@ -52,6 +54,10 @@ pub struct Shared {
 impl Shared {
     pub fn seed(&self) -> Seed {
         Seed { secret: self.secret, boot_time: self.boot_time }
+    }
+
+    pub fn backfills(&self) -> [&AtomicU64; 2] {
+        layout::BACKFILLS.map(|word| &self.mapping.atomics()[word])
     }
 
     /// Whether another process has it open.

@@ -25,6 +25,7 @@ use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+use crate::algorithm::HEAD_WORDS;
 use crate::clock::Micros;
 use crate::key::Digest;
 pub use copy::Records;
@@ -236,8 +237,41 @@ impl<R: Region> Table<R> {
         Some(evicted)
     }
 
-    pub fn end_override(&mut self, key: Digest) {
-        if let Some(record) = self.find(Id::of_override(key)) {
+    pub fn state_of(&mut self, id: Id) -> Option<&[u64]> {
+        let record = self.find(id)?;
+        self.0.words().get(record.start + record::HEAD..record.end)
+    }
+
+    /// As `put`, but a short state is written in place. A kill can then leave its fifth word new.
+    pub fn overwrite(
+        &mut self,
+        id: Id,
+        state: &[u64],
+        (usage, access): (Usage, Access),
+        now: Micros,
+    ) -> Option<Evicted> {
+        let fits = |old: &Range<usize>| old.len() == record::HEAD + state.len();
+        let Some(old) = self.find(id).filter(|old| fits(old) && state.len() <= HEAD_WORDS + 1)
+        else {
+            return self.put(id, state, (usage, access), now);
+        };
+        let mut record = self.open(old, access)?;
+        record.state().copy_from_slice(state);
+        record.set_usage(usage);
+        Some(Evicted::default())
+    }
+
+    /// Calls `each` with the state of every record that is neither dead nor an override.
+    pub fn for_each_state(&mut self, mut each: impl FnMut(&[u64])) {
+        self.for_each(|_, record| {
+            if !record.is_override() {
+                each(&record.0[record::HEAD..]);
+            }
+        });
+    }
+
+    pub fn remove(&mut self, id: Id) {
+        if let Some(record) = self.find(id) {
             kill(self.0.words(), record);
         }
     }

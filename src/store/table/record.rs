@@ -23,6 +23,7 @@ const LOW: u64 = 0xffff;
 const LIVE: u64 = 1 << 63;
 const IS_LOG: u64 = 1 << 62;
 const IS_OVERRIDE: u64 = 1 << 61;
+const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Names a record, by 109 bits of its key's digest mixed with its rule.
 #[derive(Clone, Copy)]
@@ -34,8 +35,13 @@ pub struct Id {
 impl Id {
     #[inline(always)]
     pub fn new(key: Digest, rule: &Rule) -> Id {
-        let mixed = key.1 ^ rule.id.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mixed = key.1 ^ rule.id.wrapping_mul(MIXER);
         Id::of_mixed(key.0, mixed, rule.kind.is_log())
+    }
+
+    /// For a record that is no rule's state. `note` must not be the id of a rule.
+    pub fn of_note(key: Digest, note: u64) -> Id {
+        Id::of_mixed(key.0, key.1 ^ note.wrapping_mul(MIXER), false)
     }
 
     /// For a digest whose second word has the rule mixed into it already.

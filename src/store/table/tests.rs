@@ -194,7 +194,7 @@ fn an_override_outlasts_floods_and_resets() {
     assert!(!table.has(key));
     (0..5000).for_each(|nth| _ = table.add(digest(0, nth), u16::MAX, 0));
     assert_eq!(table.override_of(key), Some(&[7; 3][..]));
-    table.end_override(key);
+    table.remove(Id::of_override(key));
     assert_eq!(table.override_of(key), None);
 }
 

@@ -1,0 +1,170 @@
+//! What a fallback has done to one key, until the server has it.
+//!
+//! ```text
+//! [ MARK | key | key | number | end of a reset | given time | rule... ]
+//! rule: [ kind | id | limit | span | refill | refill | entries | end, tokens | end, tokens... ]
+//! ```
+
+use crate::clock::Micros;
+use crate::decision::Outcome;
+use crate::key::Digest;
+use crate::rate;
+use crate::rule::{DAY, Kind, MAX_AMOUNT, Rule};
+use crate::store::Backfill;
+
+/// A state starts with a time, and this is none.
+pub const MARK: u64 = 0xb0 << 56;
+const NO_TIME: Micros = Micros::MIN;
+/// After this long, a reset would forget mostly what came after it.
+const RESET_LASTS: Micros = DAY;
+/// Tokens that stop counting in the same slice of a window are one entry. So one can come back
+/// late by a sixteenth of the window, and never early.
+const SLICES: Micros = 16;
+const MAX_ENTRIES: usize = 40;
+
+#[derive(Debug, PartialEq)]
+pub struct Pending {
+    pub key: Digest,
+    /// Zero until it is first sent.
+    pub number: u64,
+    /// The time of the last change, if the clock is the caller's.
+    pub given_time: Option<Micros>,
+    reset_ends: Micros,
+    rules: Vec<(Rule, Vec<Entry>)>,
+}
+
+/// When tokens stop counting, and how many.
+type Entry = (Micros, u64);
+
+impl Pending {
+    pub fn new(key: Digest) -> Pending {
+        let key = key.alone();
+        Pending { key, number: 0, given_time: None, reset_ends: NO_TIME, rules: Vec::new() }
+    }
+
+    /// When the last of it stops counting.
+    pub fn ends(&self) -> Micros {
+        let last = self.rules.iter().filter_map(|(_, entries)| entries.last());
+        last.fold(self.reset_ends, |ends, entry| ends.max(entry.0))
+    }
+
+    pub fn reset(&mut self, now: Micros) {
+        (self.reset_ends, self.rules) = (now + RESET_LASTS, Vec::new());
+    }
+
+    /// `outcome` is that of taking the tokens.
+    pub fn add(&mut self, rule: &Rule, tokens: u64, outcome: &Outcome, now: Micros) {
+        let mut entries = self.take_entries(rule);
+        entries.retain(|(end, _)| *end > now);
+        let longest =
+            if rule.kind.is_bucket() { rule.refill.time_for(rule.limit.into()) } else { rule.span };
+        let (end, slice) = (now.saturating_add(outcome.reset_after), (longest / SLICES).max(1));
+        let is_full = entries.len() >= MAX_ENTRIES;
+        match entries.last_mut() {
+            _ if tokens == 0 => {}
+            Some(last) if is_full || end.div_euclid(slice) <= last.0.div_euclid(slice) => {
+                *last = (end.max(last.0), last.1.saturating_add(tokens).min(MAX_AMOUNT));
+            }
+            _ => entries.push((end, tokens.min(MAX_AMOUNT))),
+        }
+        self.rules.retain(|(_, entries)| entries.last().is_some_and(|(end, _)| *end > now));
+        self.rules.push((rule.clone(), entries));
+    }
+
+    /// The newest tokens come back first.
+    pub fn refund(&mut self, rule: &Rule, mut tokens: u64) {
+        let mut entries = self.take_entries(rule);
+        while let Some((end, held)) = entries.pop_if(|_| tokens > 0) {
+            entries.extend((held > tokens).then(|| (end, held - tokens)));
+            tokens = tokens.saturating_sub(held);
+        }
+        self.rules.push((rule.clone(), entries));
+    }
+
+    fn take_entries(&mut self, rule: &Rule) -> Vec<Entry> {
+        let known = self.rules.iter().position(|(known, _)| known.id == rule.id);
+        known.map(|known| self.rules.swap_remove(known).1).unwrap_or_default()
+    }
+
+    /// How many tokens still count under `rule`.
+    pub fn tokens(&self, rule: &Rule, now: Micros) -> u64 {
+        let own = self.rules.iter().filter(|(known, _)| known.id == rule.id);
+        own.flat_map(|(rule, entries)| still_counting(rule, entries, now)).map(|it| it.1).sum()
+    }
+
+    /// What the server is to be sent at `now`, and the rules of its charge.
+    pub fn backfill(&self, source: u64, now: Micros) -> (Backfill, Vec<Rule>) {
+        let left = |(rule, entries): &(Rule, Vec<Entry>)| {
+            (rule.clone(), still_counting(rule, entries, now))
+        };
+        let (mut rules, mut tokens): (Vec<_>, Vec<_>) =
+            self.rules.iter().map(left).filter(|(_, entries)| !entries.is_empty()).unzip();
+        if rules.is_empty() {
+            (rules, tokens) = (rate::any()[..1].into(), vec![Vec::new()]);
+        }
+        let (lasts, resets) = (self.ends() - now, self.reset_ends > now);
+        (Backfill { source, number: self.number, lasts, resets, tokens }, rules)
+    }
+
+    pub fn encode(&self) -> Vec<u64> {
+        let times = [self.reset_ends, self.given_time.unwrap_or(NO_TIME)].map(|time| time as u64);
+        let mut words = vec![MARK, self.key.0, self.key.1, self.number, times[0], times[1]];
+        for (rule, entries) in &self.rules {
+            words.extend(rule.to_words());
+            words.push(entries.len() as u64);
+            words.extend(entries.iter().flat_map(|(end, tokens)| [*end as u64, *tokens]));
+        }
+        words
+    }
+
+    /// `None` if the words are no such note. They come from shared memory, so may be anything.
+    pub fn decode(words: &[u64]) -> Option<Pending> {
+        let (&[MARK, first, second, number, reset_ends, time], mut rest) =
+            words.split_first_chunk()?
+        else {
+            return None;
+        };
+        let sane = |time: u64| (time as Micros).clamp(-1 << 61, 1 << 61);
+        let mut rules = Vec::new();
+        while let Some((&[rule @ .., count], after)) = rest.split_first_chunk::<7>() {
+            let (entries, after) =
+                after.split_at_checked(2 * count.min(MAX_ENTRIES as u64) as usize)?;
+            let entry = |&[end, tokens]: &[u64; 2]| (sane(end), tokens.min(MAX_AMOUNT));
+            rules
+                .push((Rule::from_words(rule)?, entries.as_chunks().0.iter().map(entry).collect()));
+            rest = after;
+        }
+        Some(Pending {
+            key: Digest::new(first, second),
+            number: number % (1 << 53),
+            given_time: (time as Micros != NO_TIME).then(|| sane(time)),
+            reset_ends: if reset_ends as Micros == NO_TIME { NO_TIME } else { sane(reset_ends) },
+            rules,
+        })
+    }
+}
+
+/// How long each entry still counts, and how much of it does.
+fn still_counting(rule: &Rule, entries: &[Entry], now: Micros) -> Vec<Entry> {
+    let share = |tokens: u64, part: Micros, whole: u64| {
+        (u128::from(tokens) * part as u128).div_ceil(whole.into()).min(MAX_AMOUNT.into()) as u64
+    };
+    let mut sum = 0;
+    let left = entries.iter().filter(|(end, _)| *end > now).map(|&(end, tokens)| {
+        let left = end - now;
+        let tokens = match rule.kind {
+            Kind::WeightedCounter | Kind::FlooredCounter => {
+                share(tokens, left.min(rule.span), rule.span as u64)
+            }
+            // No more is in a bucket than drains from it in that time.
+            Kind::TokenBucket | Kind::LeakyBucket => {
+                tokens.min(share(rule.refill.tokens, left, rule.refill.period).saturating_sub(sum))
+            }
+            _ => tokens,
+        };
+        let tokens = tokens.min(MAX_AMOUNT - sum);
+        sum += tokens;
+        (left, tokens)
+    });
+    left.filter(|(_, tokens)| *tokens > 0).collect()
+}
