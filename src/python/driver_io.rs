@@ -70,11 +70,10 @@ impl Threads for PyThreads {
         })
     }
 
-    fn sleep(&self, time: Duration) {
-        // No caller is there to be interrupted. `sleep` is looked up now, since gevent replaces it.
-        drop(INTERRUPTION.take());
-        _ = Python::attach(|py| {
-            py.import("time")?.invoke_method("sleep", (time.as_secs_f64(),)).map(drop)
-        });
+    fn sleep(&self, time: Duration) -> Result<(), Failure> {
+        // It is looked up each time, since gevent replaces it.
+        let sleep =
+            |py: Python| py.import("time")?.invoke_method("sleep", (time.as_secs_f64(),)).map(drop);
+        yielding(|| Python::attach(sleep)).map_err(interrupt)
     }
 }

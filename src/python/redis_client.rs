@@ -12,14 +12,16 @@ use super::driver_io::{PyThreads, interrupt};
 use super::invoke::Invoke;
 use super::store::StoreError;
 use crate::store::descriptor::CloseDetector;
+use crate::store::redis::errors;
 use crate::store::redis::settings::{self, Address, Servers, Topology};
 use crate::store::redis::{Connector, Link, Redis, Stream};
 use crate::store::remote::Failure;
-use crate::store::remote::threads::Threads;
+use crate::store::remote::threads::{HANDSHAKE_TIMEOUT, Threads};
 
 /// `adapter` is a `sluicegate.stores.RedisClient`.
 pub fn open(adapter: &Bound<'_, PyAny>) -> PyResult<Redis> {
-    let seeds: Vec<(String, u16)> = adapter.getattr("_seeds")?.extract()?;
+    let (master, seeds): (Option<String>, Vec<(String, u16)>) =
+        adapter.invoke_method("_find", ())?.extract()?;
     let seed =
         |(name, port)| if port == 0 { Address::Unix(name) } else { Address::Tcp(name, port) };
     let timeout = settings::checked_timeout(adapter.getattr("_timeout")?.extract()?)
@@ -28,7 +30,7 @@ pub fn open(adapter: &Bound<'_, PyAny>) -> PyResult<Redis> {
         topology: if adapter.getattr("_is_cluster")?.is_truthy()? {
             Topology::Cluster
         } else {
-            Topology::Single
+            master.map_or(Topology::Single, Topology::Sentinel)
         },
         db: adapter.getattr("_db")?.extract()?,
         seeds: seeds.into_iter().map(seed).collect(),
@@ -42,17 +44,21 @@ pub fn open(adapter: &Bound<'_, PyAny>) -> PyResult<Redis> {
 struct ThroughClient(Py<PyAny>, Duration);
 
 impl Connector for ThroughClient {
-    fn connect(&self, address: &Address, _to_sentinel: bool) -> Result<Link, Failure> {
-        let seed = match address {
+    fn connect(&self, address: &Address, to_sentinel: bool) -> Result<Link, Failure> {
+        let (host, port) = match address {
             Address::Tcp(host, port) => (host, *port),
             Address::Unix(path) => (path, 0),
         };
-        Python::attach(|py| match self.0.bind(py).invoke_method("_connect", seed) {
-            Ok(socket) => Ok(Link::new(PySocket(socket.unbind(), CloseDetector::start()))),
+        let arguments = (host, port, to_sentinel, HANDSHAKE_TIMEOUT.max(self.1).as_secs_f64());
+        Python::attach(|py| match self.0.bind(py).invoke_method("_connect", arguments) {
+            Ok(reply) => match reply.extract::<&str>() {
+                Ok(error) => Err(errors::from_reply("ERR", error)),
+                Err(_) => Ok(Link::new(PySocket(reply.unbind(), CloseDetector::start()))),
+            },
             Err(error) if error.is_instance_of::<StoreError>(py) => {
                 Err(Failure::Misconfigured(error.value(py).to_string()))
             }
-            Err(error) => Err(io_error(py, error).into()),
+            Err(error) => Err(Failure::Outage(error.value(py).to_string())),
         })
     }
 

@@ -66,7 +66,7 @@ pub fn open_url(
     max_memory: Option<u64>,
 ) -> PyResult<Arc<Remote>> {
     open(text, text.extract()?, max_memory, || {
-        let sockets = Sockets::new(url.login, url.tls, url.timeout).map_err(StoreError::new_err)?;
+        let sockets = Sockets::new(&url).map_err(StoreError::new_err)?;
         Ok(Redis::new(url.servers, Box::new(sockets)))
     })
 }

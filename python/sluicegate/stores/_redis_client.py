@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import ssl
+from collections.abc import Callable
 from typing import Any
 
 from sluicegate._native import StoreError
 from sluicegate.stores._redis_pools import PoolRecipe
+
+_Address = tuple[str, int]
+"""A host and a port, or a Unix socket's path and zero."""
 
 
 class RedisClient:
@@ -16,6 +21,8 @@ class RedisClient:
     It makes connections with the client's settings and credentials, but with its own time-out and
     no retries, since a call that is sent twice is charged twice.
     """
+
+    _remap: Callable[[_Address], _Address] | None = None
 
     def __init__(self, client: Any, *, prefix: str = "sluicegate", timeout: float = 0.4) -> None:
         self._is_cluster = hasattr(client, "get_default_node")
@@ -32,12 +39,10 @@ class RedisClient:
         if self._is_cluster:
             self._pool = client.get_redis_connection(client.get_default_node()).connection_pool
             self._seeds = [(node.host, int(node.port)) for node in client.get_nodes()]
+            self._remap = client.nodes_manager.address_remap
         else:
             self._pool = client.connection_pool
-            settings = self._pool.connection_kwargs
-            name = settings.get("path") or getattr(self._pool, "service_name", None)
-            host = settings.get("host", "localhost"), int(settings.get("port", 6379))
-            self._seeds = [(name, 0) if name else host]
+            self._seeds = [_address(self._pool.connection_kwargs)]
         self._db = int(self._pool.connection_kwargs.get("db") or 0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,24 +63,60 @@ class RedisClient:
             f"{'valkey' if 'valkey' in packages else 'redis'}.exceptions"
         )
 
-    def _connect(self, host: str, port: int) -> _Socket:
-        settings = self._pool.connection_kwargs | {
-            "socket_timeout": self._timeout,
-            "socket_connect_timeout": self._timeout,
+    @property
+    def _sentinels(self) -> dict[_Address, Any]:
+        """Each one's pool."""
+        clients = getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ())
+        pools = [client.connection_pool for client in clients]
+        return {_address(pool.connection_kwargs): pool for pool in pools}
+
+    def _find(self) -> tuple[str | None, list[_Address]]:
+        """The master's name if the seeds are sentinels, and the seeds."""
+        sentinels = [*self._sentinels]
+        return (self._pool.service_name, sentinels) if sentinels else (None, self._seeds)
+
+    def _connect(self, host: str, port: int, to_sentinel: bool, timeout: float) -> _Socket | str:
+        """Text is an error from the server, which the core tells from an outage."""
+        pool = self._sentinels[host, port] if to_sentinel else self._pool
+        settings = pool.connection_kwargs | {
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
             "retry": None,
             "retry_on_error": [],
             "retry_on_timeout": False,
         }
         if self._is_cluster:
+            # The client's own nodes, which are the seeds, have been remapped already.
+            if self._remap is not None and (host, port) not in self._seeds:
+                host, port = self._remap((host, port))
             settings |= {"host": host, "port": port}
-        connection, errors = self._pool.connection_class(**settings), self._errors
+        connection, errors = pool.connection_class(**settings), self._errors
         try:
-            connection.connect()
-        except (errors.AuthenticationError, errors.ResponseError, errors.InvalidResponse) as error:
-            raise StoreError(str(error).split(", with args")[0]) from None
-        except (errors.ConnectionError, errors.TimeoutError) as error:
-            raise (StoreError if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
+            if manager := getattr(pool, "sentinel_manager", None):
+                connection.connect_to((getattr(manager, "_force_master_ip", None) or host, port))
+            else:
+                connection.connect()
+        except (errors.AuthenticationError, errors.NoPermissionError) as error:
+            raise StoreError(str(error)) from None
+        except errors.InvalidResponse:
+            raise StoreError("what answers there is not Redis") from None
+        except errors.ResponseError as error:
+            return str(error)
+        except errors.ConnectionError as error:
+            if (
+                isinstance(error.__context__, (ssl.SSLCertVerificationError, FileNotFoundError))
+                and port
+            ):
+                raise StoreError(str(error)) from None
+            raise
+        connection._sock.settimeout(self._timeout)
         return _Socket(connection, errors)
+
+
+def _address(settings: dict[str, Any]) -> _Address:
+    if path := settings.get("path"):
+        return path, 0
+    return settings.get("host", "localhost"), int(settings.get("port", 6379))
 
 
 class _Socket:

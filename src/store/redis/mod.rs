@@ -1,36 +1,47 @@
 //! The Redis and Valkey store: sending each call to the server that holds its key, exactly once.
 
+mod connections;
+pub mod errors;
 mod link;
 mod routes;
 mod script;
 pub mod settings;
+mod sockets;
 mod tls;
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use redis::{Value, cmd};
 
 use super::io::{BoxFuture, Io, block_on};
-use super::lock::PerProcess;
 use super::remote::threads::Threads;
 use super::remote::{Batching, Call, Failure, Results, Server};
 use crate::key::Digest;
-pub use link::{Connector, Link, Sockets, Stream};
-use routes::{Node, Routes};
+use connections::Connections;
+use errors::NOT_REDIS;
+pub use link::{Connector, Link, Stream};
+use routes::Node;
 use script::Invocation;
 use settings::{Address, Servers, Topology};
+pub use sockets::Sockets;
 
 /// Enough to follow a slot that moves twice, and to load the script on the way.
 const MAX_ROUNDS: usize = 6;
 /// While the server works on one batch, an event loop can work on the answers to another.
 const BATCHES_IN_FLIGHT: usize = 4;
-const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(50);
+/// If an address has two shards behind it, so many keys are all on one once in eight million times.
+const KEYS_TO_FIND_SHARDS: usize = 24;
+const MARK_KEYS: &str = "for _, key in ipairs(KEYS) do redis.call('HSET', key, '', '') redis.call('PEXPIRE', key, 9000) end";
 
 pub struct Redis {
-    servers: Servers,
-    connector: Box<dyn Connector>,
+    connections: Arc<Connections>,
     script_hash: String,
-    routes: PerProcess<Routes>,
+    /// Whether one script can reach any keys. It is false until a probe has shown that.
+    is_one_server: AtomicBool,
+    /// Until then, a reply that makes no sense shows a wrong address, and not a passing fault.
+    has_worked: AtomicBool,
 }
 
 /// An invocation that has certainly not run yet.
@@ -55,11 +66,20 @@ impl Pending {
 impl Redis {
     pub fn new(servers: Servers, connector: Box<dyn Connector>) -> Redis {
         let script_hash = redis::Script::new(script::SOURCE).get_hash().to_owned();
-        Redis { servers, connector, script_hash, routes: PerProcess::default() }
+        let (is_one_server, has_worked) = Default::default();
+        let connections = Connections::new(servers, connector);
+        Redis { connections, script_hash, is_one_server, has_worked }
+    }
+
+    fn servers(&self) -> &Servers {
+        &self.connections.servers
     }
 
     /// Runs the invocations in one round trip to each server, and more only where told to.
     async fn invoke(&self, invocations: &[Invocation], io: &Io) -> Vec<Reply> {
+        if matches!(self.servers().topology, Topology::Sentinel(_)) {
+            self.connections.follow_failover(io).await;
+        }
         let unsettled = Failure::Outage("the cluster keeps redirecting".into());
         let mut replies = vec![Err(unsettled); invocations.len()];
         let all = 0..invocations.len();
@@ -70,7 +90,7 @@ impl Redis {
             for call in std::mem::take(&mut pending) {
                 let node = match &call.asking {
                     Some(node) => Ok(node.clone()),
-                    None => self.node_for(invocations[call.nth].slot, io).await,
+                    None => self.connections.node_for(invocations[call.nth].slot, io).await,
                 };
                 match node {
                     Ok(node) => match batches.iter_mut().find(|(other, _)| *other == node) {
@@ -100,11 +120,11 @@ impl Redis {
                     {
                         Ok(Ok(reply)) => replies[nth] = Ok(reply),
                         Ok(Err(again)) => pending.push(again),
-                        Err(failure) => replies[nth] = Err(failure.at(&node)),
+                        Err(failure) => replies[nth] = Err(self.explain(failure, &node)),
                     }
                 }
                 if let Ok(link) = link {
-                    let _surplus = self.routes.with(|routes| routes.keep(node, link));
+                    self.connections.free(node, link);
                 }
             }
             if pending.is_empty() {
@@ -122,36 +142,25 @@ impl Redis {
         io: &Io,
     ) -> Result<Link, Failure> {
         let mut commands = Vec::new();
-        let mut has_script = false;
+        // Behind a proxy, each shard has to be given the script.
+        let mut scripts_left = if self.is_sharded() { KEYS_TO_FIND_SHARDS } else { 1 };
         for call in batch {
             if call.asking.is_some() {
                 cmd("ASKING").write_packed_command(&mut commands);
             }
             let Invocation { keys, request, overrides, .. } = &invocations[call.nth];
             let mut command = redis::Cmd::with_capacity(4 + 2 * keys.len(), 192 + request.len());
-            match call.needs_script && !std::mem::replace(&mut has_script, true) {
+            let sends_script = call.needs_script && scripts_left > 0;
+            scripts_left -= usize::from(sends_script);
+            match sends_script {
                 true => command.arg("EVAL").arg(script::SOURCE),
                 false => command.arg("EVALSHA").arg(&self.script_hash),
             };
             command.arg(keys.len()).arg(keys).arg(request).arg(overrides);
             command.write_packed_command(&mut commands);
         }
-        if self.connector.needs_python() {
-            io.on_a_thread().await;
-        }
-        let mut link = match self.idle_link(node) {
-            Some(link) => link,
-            None => {
-                io.on_a_thread().await;
-                self.connector.connect(node, false)?
-            }
-        };
+        let mut link = self.connections.link_to(node, io).await?;
         link.send(&commands, io).await.map(|()| link).map_err(Failure::after_sending)
-    }
-
-    fn idle_link(&self, node: &Node) -> Option<Link> {
-        let mut idle = std::iter::from_fn(|| self.routes.with(|routes| routes.take(node)));
-        idle.find_map(|mut link| link.stream.is_idle().then_some(link))
     }
 
     /// The script's reply, or the call again if the server says that it did not run.
@@ -169,65 +178,53 @@ impl Redis {
         };
         match error.code() {
             "NOSCRIPT" => call.needs_script = true,
-            code @ ("MOVED" | "ASK") if self.servers.topology == Topology::Cluster => {
+            code @ ("MOVED" | "ASK") if self.servers().topology == Topology::Cluster => {
                 let target =
                     error.details().and_then(|details| details.split_once(' ')?.1.rsplit_once(':'));
                 let (host, port) = target.ok_or_else(unexpected_reply)?;
                 let node = routes::node(host, port.parse().map_err(|_| unexpected_reply())?, from);
                 call.asking = (code == "ASK").then(|| node.clone());
                 if code == "MOVED" {
-                    self.routes.with(|routes| routes.assign(slot..=slot, &node));
+                    self.connections.note_move(slot, &node);
                 }
             }
-            _ => return Err(link::server_failure(&error)),
+            _ => return Err((&error).into()),
         }
         Ok(Err(call))
     }
 
-    async fn node_for(&self, slot: u16, io: &Io) -> Result<Node, Failure> {
-        if let Some(node) = self.routes.with(|routes| routes.node_for(slot)) {
-            return Ok(node);
+    fn explain(&self, failure: Failure, node: &Node) -> Failure {
+        match failure {
+            Failure::Misconfigured(why) if why == NOT_REDIS && self.has_worked.load(Relaxed) => {
+                Failure::Unanswered(why).at(node)
+            }
+            failure => failure.at(node),
         }
-        // After a fork, or until a seed answers. Once one has kept the caller waiting, the rest
-        // are left to the probe.
-        io.on_a_thread().await;
-        let start = Instant::now();
-        let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < DISCOVERY_TIMEOUT);
-        self.discover(seeds, None)?;
-        let node = self.routes.with(|routes| routes.node_for(slot));
-        node.ok_or_else(|| Failure::Outage(format!("no server of the cluster has slot {slot}")))
     }
 
-    /// Asks `sources` in turn where the keys are.
-    fn discover<'a>(
-        &self,
-        sources: impl Iterator<Item = &'a Address>,
-        in_doubt: Option<&Node>,
-    ) -> Result<(), Failure> {
-        let mut failure = Failure::Outage("there is no server to ask".into());
-        for source in sources {
-            match routes::discover(&*self.connector, &self.servers.topology, source) {
-                Ok(owners) => {
-                    let _stale_links = self.routes.with(|routes| routes.replace(owners, in_doubt));
-                    return Ok(());
-                }
-                Err(latest) if matches!(failure, Failure::Outage(_)) => failure = latest.at(source),
-                Err(_) => {}
-            }
-        }
-        Err(failure)
+    /// Whether a script's keys all land where commands for them go. A cluster with one address
+    /// refuses such a script, and a sharding proxy sends it to its first key's server.
+    fn is_one_server(&self, node: &Node, probes: &[Invocation]) -> Result<bool, Failure> {
+        let (keys, io): (Vec<_>, _) =
+            (probes.iter().map(|it| &it.keys[0]).collect(), &Io::blocking());
+        let mut link = block_on(self.connections.link_to(node, io))?;
+        let mark = cmd("EVAL").arg(MARK_KEYS).arg(keys.len()).arg(&keys).clone();
+        link.send_blocking(&[mark, cmd("DEL").arg(&keys).clone()])?;
+        let (_, found) = (block_on(link.receive(io))?, block_on(link.receive(io))?);
+        self.connections.free(node.clone(), link);
+        Ok(found == Value::Int(keys.len() as i64))
     }
 }
 
 fn unexpected_reply() -> Failure {
-    Failure::Misconfigured("its reply was not understood".into())
+    Failure::Misconfigured(NOT_REDIS.into())
 }
 
 impl Server for Redis {
     fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results> {
         Box::pin(async move {
             let invocations: Vec<_> =
-                calls.iter().map(|call| Invocation::new(&self.servers.prefix, call)).collect();
+                calls.iter().map(|call| Invocation::new(&self.servers().prefix, call)).collect();
             let replies = self.invoke(&invocations, io).await.into_iter().zip(calls);
             replies
                 .map(|(reply, call)| script::result(call, reply?).ok_or_else(unexpected_reply)?)
@@ -240,50 +237,56 @@ impl Server for Redis {
     }
 
     fn probe(&self, key: Digest) -> Result<(), Failure> {
-        let mut sources = self.servers.seeds.clone();
-        if self.servers.topology == Topology::Cluster {
-            self.routes.with(|routes| sources.extend(routes.nodes().cloned()));
-        }
-        // The server that is in doubt is asked last, since it may keep us waiting.
-        let in_doubt = self.routes.with(|routes| routes.node_for(script::slot(key)));
-        sources.sort_by_key(|source| Some(source) == in_doubt.as_deref());
-        let discovered = self.discover(sources.iter(), in_doubt.as_ref());
-        if in_doubt.is_none() {
-            discovered?;
-        }
-        let probe = [Invocation::probe(&self.servers.prefix, key)];
-        block_on(self.invoke(&probe, &Io::blocking())).remove(0).map(drop)
+        let (slot, io) = (script::slot(key), &Io::blocking());
+        self.connections.start_afresh(slot)?;
+        let probe = |key| Invocation::probe(&self.servers().prefix, key);
+        block_on(self.invoke(&[probe(key)], io)).remove(0)?;
+        self.has_worked.store(true, Relaxed);
+        let is_one_server = match (&self.servers().topology, self.connections.known_node(slot)) {
+            (Topology::Single, Some(node)) => {
+                let others: Vec<_> =
+                    (0..KEYS_TO_FIND_SHARDS).map(|_| probe(Digest::random())).collect();
+                let is_one = self.is_one_server(&node, &others).map_err(|why| why.at(&node))?;
+                // A node of a larger cluster is found out now, and not by some keys later.
+                let replies = if is_one { Vec::new() } else { block_on(self.invoke(&others, io)) };
+                let mut failures = replies.into_iter().filter_map(Result::err);
+                failures
+                    .find(|it| matches!(it, Failure::Misconfigured(_)))
+                    .map_or(Ok(is_one), Err)?
+            }
+            (topology, _) => *topology != Topology::Cluster,
+        };
+        self.is_one_server.store(is_one_server, Relaxed);
+        Ok(())
     }
 
     fn is_sharded(&self) -> bool {
-        self.servers.topology == Topology::Cluster
+        !self.is_one_server.load(Relaxed)
     }
 
     fn same_shard(&self, one: Digest, other: Digest) -> bool {
-        !self.is_sharded() || {
-            let slots = [script::slot(one), script::slot(other)];
-            self.routes.with(|routes| routes.node_for(slots[0]) == routes.node_for(slots[1]))
-        }
+        let node = |key| self.connections.known_node(script::slot(key));
+        self.servers().topology != Topology::Cluster || node(one) == node(other)
     }
 
     fn needs_python(&self) -> bool {
-        self.connector.needs_python()
+        self.connections.connector.needs_python()
     }
 
     fn threads(&self) -> &'static dyn Threads {
-        self.connector.threads()
+        self.connections.connector.threads()
     }
 
     fn timeout(&self) -> Duration {
-        self.connector.timeout()
+        self.connections.connector.timeout()
     }
 
     fn name(&self) -> String {
-        self.servers.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
+        self.servers().seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
     }
 
     fn describe(&self) -> String {
-        let Servers { seeds, prefix, db, .. } = &self.servers;
+        let Servers { seeds, prefix, db, .. } = self.servers();
         seeds.iter().fold(format!("{prefix} {db}"), |text, seed| format!("{text} {seed}"))
     }
 }

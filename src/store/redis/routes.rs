@@ -7,14 +7,28 @@ use redis::{Value, cmd};
 
 use super::link::{Connector, Link};
 use super::settings::{Address, Topology};
+use crate::clock::{Micros, SECOND};
 use crate::store::remote::Failure;
 
 const ALL_SLOTS: RangeInclusive<u16> = 0..=16383;
 const MAX_IDLE_LINKS: usize = 64;
+const MAX_HANDSHAKES: usize = 16;
+/// How often callers look for a sentinel's message, and ask anew if none has let us subscribe.
+const LOOK_EVERY: Micros = SECOND / 100;
+const ASK_EVERY: Micros = SECOND / 2;
+/// The sentinel that leads a failover sends the first as it starts to name the new master. Each
+/// sentinel sends the second when it has heard of that, and the leader only at the end.
+const FAILOVER_CHANNELS: [&str; 2] = ["+promoted-slave", "+switch-master"];
 
 pub type Node = Arc<Address>;
 /// Where ranges overlap, the later holds.
 pub type Owners = Vec<(RangeInclusive<u16>, Node)>;
+
+pub struct Found {
+    owners: Owners,
+    /// A connection on which a sentinel tells of failovers.
+    watch: Option<Link>,
+}
 
 #[derive(Default)]
 pub struct Routes {
@@ -22,6 +36,12 @@ pub struct Routes {
     /// For each slot, one more than its place in `nodes`. Empty if there is only one node.
     slots: Vec<u16>,
     idle: Vec<(Node, Link)>,
+    /// The uptime of each node's last answer.
+    answered: Vec<(Node, Micros)>,
+    handshakes: usize,
+    watch: Option<Link>,
+    /// The uptime at which to look at it next.
+    watch_due: Micros,
 }
 
 /// Links are handed back, not dropped, since closing one may wait or run Python code.
@@ -50,12 +70,45 @@ impl Routes {
     }
 
     /// Starts anew, but for the connections to nodes that still have slots and are not in doubt.
-    pub fn replace(&mut self, owners: Owners, in_doubt: Option<&Node>) -> Routes {
+    pub fn replace(&mut self, found: Found, in_doubt: Option<&Node>, now: Micros) -> Routes {
         let mut old = std::mem::take(self);
-        owners.into_iter().for_each(|(slots, node)| self.assign(slots, &node));
+        self.handshakes = old.handshakes;
+        self.watch(found.watch, now);
+        found.owners.into_iter().for_each(|(slots, node)| self.assign(slots, &node));
         let is_sound = |node: &Node| self.nodes.contains(node) && Some(node) != in_doubt;
         self.idle = old.idle.extract_if(.., |(node, _)| is_sound(node)).collect();
         old
+    }
+
+    pub fn watch(&mut self, link: Option<Link>, now: Micros) -> Option<Link> {
+        self.watch_due = now + if link.is_some() { LOOK_EVERY } else { ASK_EVERY };
+        std::mem::replace(&mut self.watch, link)
+    }
+
+    /// Once a master is known, this gives one caller at a time the watch, or the lack of one.
+    pub fn take_watch_if_due(&mut self, now: Micros) -> Option<Option<Link>> {
+        (now >= self.watch_due && !self.nodes.is_empty()).then(|| self.watch(None, now))
+    }
+
+    pub fn try_begin_handshake(&mut self) -> bool {
+        let may_begin = self.handshakes < MAX_HANDSHAKES;
+        self.handshakes += usize::from(may_begin);
+        may_begin
+    }
+
+    pub fn end_handshake(&mut self) {
+        self.handshakes = self.handshakes.saturating_sub(1);
+    }
+
+    pub fn note_answer(&mut self, node: &Node, now: Micros) {
+        match self.answered.iter_mut().find(|(known, _)| known == node) {
+            Some((_, last)) => *last = now,
+            None => self.answered.push((node.clone(), now)),
+        }
+    }
+
+    pub fn has_answered(&self, node: &Node, since: Micros) -> bool {
+        self.answered.iter().any(|(known, last)| known == node && *last >= since)
     }
 
     pub fn take(&mut self, node: &Node) -> Option<Link> {
@@ -81,17 +134,21 @@ pub fn discover(
     connector: &dyn Connector,
     topology: &Topology,
     source: &Address,
-) -> Result<Owners, Failure> {
+) -> Result<Found, Failure> {
+    let only = |node, watch| Ok(Found { owners: vec![(ALL_SLOTS, node)], watch });
     match topology {
-        Topology::Single => Ok(vec![(ALL_SLOTS, Arc::new(source.clone()))]),
+        Topology::Single => only(Arc::new(source.clone()), None),
         Topology::Sentinel(name) => {
-            let reply = connector
-                .connect(source, true)?
-                .call(cmd("SENTINEL").arg("get-master-addr-by-name").arg(name))?;
-            let (host, port): (String, u16) = redis::from_redis_value(reply).map_err(|_| {
-                Failure::Misconfigured(format!("it knows no master named {name:?}"))
-            })?;
-            Ok(vec![(ALL_SLOTS, node(&host, port, source))])
+            let mut link = connector.connect(source, true)?;
+            // The two go together, so that no failover can come between them.
+            let question = cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).clone();
+            link.send_blocking(&[question, cmd("SUBSCRIBE").arg(&FAILOVER_CHANNELS).clone()])?;
+            let (host, port): (String, u16) =
+                redis::from_redis_value(link.reply()?).map_err(|_| {
+                    Failure::Misconfigured(format!("it knows no master named {name:?}"))
+                })?;
+            let is_subscribed = FAILOVER_CHANNELS.iter().all(|_| link.reply().is_ok());
+            only(node(&host, port, source), is_subscribed.then_some(link))
         }
         Topology::Cluster => {
             let reply = connector.connect(source, false)?.call(cmd("CLUSTER").arg("SLOTS"))?;
@@ -106,6 +163,7 @@ pub fn discover(
                 reply.as_sequence().and_then(|ranges| ranges.iter().map(owner).collect());
             owners
                 .filter(|owners| !owners.is_empty())
+                .map(|owners| Found { owners, watch: None })
                 .ok_or(Failure::Outage("it knows of no slots".into()))
         }
     }

@@ -9,6 +9,14 @@ use crate::store::url::{self, Url};
 pub const DEFAULT_PREFIX: &str = "sluicegate";
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_millis(400);
 
+/// Options of redis-py, Celery and other clients that are about those clients alone.
+const IGNORED: &str = "client_name decode_responses dial_timeout encoding encoding_errors family \
+    fanout_patterns fanout_prefix global_keyprefix health_check_interval idle_timeout \
+    legacy_responses lib_name lib_version max_connections max_retries min_idle_conns pool_size \
+    pool_timeout protocol read_from_replicas read_timeout require_full_coverage retry_on_error \
+    retry_on_timeout single_connection_client skip_full_coverage_check socket_connect_timeout \
+    socket_keepalive socket_keepalive_options socket_read_size visibility_timeout write_timeout";
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Address {
     Tcp(String, u16),
@@ -40,7 +48,7 @@ pub struct Servers {
     pub db: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Login {
     pub username: Option<String>,
     pub password: Option<String>,
@@ -60,7 +68,7 @@ pub struct Settings {
 pub fn parse(scheme: &str, text: &str) -> Option<Result<Settings, String>> {
     let (product, variant) = scheme.split_once('+').unwrap_or((scheme, ""));
     let (tls, variant) = match (product, variant) {
-        ("unix", "") => (false, "unix"),
+        ("unix", "") | ("redis", "socket") => (false, "unix"),
         ("redis" | "valkey", "" | "unix" | "sentinel" | "cluster") => (false, variant),
         ("rediss" | "valkeys", "" | "sentinel" | "cluster") => (true, variant),
         _ => return None,
@@ -69,7 +77,7 @@ pub fn parse(scheme: &str, text: &str) -> Option<Result<Settings, String>> {
     Some(Url::parse(text).and_then(|url| read(url, variant, tls).map_err(invalid)))
 }
 
-fn read(url: Url, variant: &str, is_tls: bool) -> Result<Settings, String> {
+fn read(url: Url, variant: &str, mut is_tls: bool) -> Result<Settings, String> {
     let mut login =
         Login { username: filled(url.user), password: filled(url.password), ..Login::default() };
     let mut segments = url.path.split('/').filter(|segment| !segment.is_empty());
@@ -100,32 +108,47 @@ fn read(url: Url, variant: &str, is_tls: bool) -> Result<Settings, String> {
 
     let (mut prefix, mut timeout, mut tls) =
         (DEFAULT_PREFIX.to_owned(), DEFAULT_TIMEOUT, TlsOptions::default());
+    let needs_tls =
+        url.options.iter().any(|(name, _)| name.to_ascii_lowercase().starts_with("ssl_"));
     for (name, value) in url.options {
         let value = filled(value);
         let text = value.as_deref().unwrap_or("");
-        match &*name {
+        match &*name.to_ascii_lowercase() {
             "prefix" => prefix = checked_prefix(text)?,
             "timeout" | "socket_timeout" => timeout = checked_timeout(text.parse().unwrap_or(0.0))?,
-            "db" => login.db = database(text)?,
+            "db" | "virtual_host" => login.db = database(text)?,
             "username" => login.username = value,
             "password" => login.password = value,
             "sentinel_username" => login.sentinel_username = value,
             "sentinel_password" => login.sentinel_password = value,
-            "ssl_ca_certs" if is_tls => tls.ca_certs = value,
-            "ssl_certfile" if is_tls => tls.certfile = value,
-            "ssl_keyfile" if is_tls => tls.keyfile = value,
-            "ssl_cert_reqs" if is_tls && text.to_ascii_lowercase().ends_with("required") => {}
-            "ssl_cert_reqs" if is_tls && text.to_ascii_lowercase().ends_with("none") => {
-                tls.unverified = true
+            name @ ("ssl" | "tls") => match switch(name, text)? {
+                false if is_tls => {
+                    return Err(format!("it asks for TLS, and has {name} turned off"));
+                }
+                is_on => is_tls = is_on,
+            },
+            "ssl_ca_certs" => tls.ca_certs = value,
+            "ssl_certfile" => tls.certfile = value,
+            "ssl_keyfile" => tls.keyfile = value,
+            name @ "ssl_check_hostname" => tls.skips_name_check = !switch(name, text)?,
+            // redis-py and Celery take `none`, `CERT_NONE` and `ssl.CERT_NONE`.
+            name @ "ssl_cert_reqs" => {
+                tls.skips_all_checks = !switch(name, text.rsplit('_').next().unwrap_or(text))?
             }
+            name if IGNORED.split(' ').any(|ignored| ignored == name) => {}
             _ => {
                 return Err("it has an option that is not supported; use prefix, timeout, db, \
-                    username, password, sentinel_username or sentinel_password, and with TLS \
-                    ssl_ca_certs, ssl_certfile, ssl_keyfile or ssl_cert_reqs. For others, pass a \
-                    redis-py client"
+                    username, password, sentinel_username, sentinel_password, ssl, ssl_ca_certs, \
+                    ssl_certfile, ssl_keyfile, ssl_cert_reqs or ssl_check_hostname. For others, \
+                    pass a redis-py client"
                     .into());
             }
         }
+    }
+    if is_tls && variant == "unix" {
+        return Err("a Unix socket has no TLS".into());
+    } else if needs_tls && !is_tls && !tls.skips_all_checks {
+        return Err("it has options for TLS, which need rediss:// or ssl=true".into());
     }
     Ok(Settings {
         servers: Servers { topology, seeds, prefix, db: login.db },
@@ -149,6 +172,15 @@ pub fn checked_timeout(seconds: f64) -> Result<Duration, String> {
     match (0.001..=3600.0).contains(&seconds) {
         true => Ok(Duration::from_secs_f64(seconds)),
         false => Err("the timeout must be from 0.001 to 3600 seconds".into()),
+    }
+}
+
+fn switch(name: &str, text: &str) -> Result<bool, String> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "1" | "require" | "required" | "optional" => Ok(true),
+        "false" | "no" | "0" | "none" => Ok(false),
+        _ if name == "ssl_cert_reqs" => Err(format!("{name} must be required or none")),
+        _ => Err(format!("{name} must be true or false")),
     }
 }
 

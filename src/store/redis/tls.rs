@@ -3,12 +3,17 @@
 use std::error::Error;
 use std::sync::Arc;
 
+use rustls::CertificateError::{NotValidForName, NotValidForNameContext, Other};
+use rustls::Error::InvalidCertificate;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, DnsName, PrivateKeyDer, ServerName, UnixTime};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+use super::settings::Address;
 
 #[derive(Default)]
 pub struct TlsOptions {
@@ -16,7 +21,8 @@ pub struct TlsOptions {
     pub ca_certs: Option<String>,
     pub certfile: Option<String>,
     pub keyfile: Option<String>,
-    pub unverified: bool,
+    pub skips_all_checks: bool,
+    pub skips_name_check: bool,
 }
 
 fn certificates(path: &String) -> Result<Vec<CertificateDer<'static>>, String> {
@@ -24,27 +30,43 @@ fn certificates(path: &String) -> Result<Vec<CertificateDer<'static>>, String> {
     all.map_err(|why| format!("{path}: {why}"))
 }
 
-pub fn config(options: TlsOptions) -> Result<Arc<ClientConfig>, Box<dyn Error>> {
+pub fn config(
+    options: &TlsOptions,
+    seeds: &[Address],
+) -> Result<Arc<ClientConfig>, Box<dyn Error>> {
     #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
     let provider = Arc::new(crypto::ring::default_provider());
     let trusted = match &options.ca_certs {
+        _ if options.skips_all_checks => Vec::new(),
         Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
     let by_chain = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
-    let by_chain = (!options.unverified).then(|| by_chain.build()).transpose()?;
+    let by_chain = (!options.skips_all_checks).then(|| by_chain.build()).transpose()?;
+    let name_of = |seed: &Address| match seed {
+        Address::Tcp(host, _) => DnsName::try_from(host.clone()).ok().map(ServerName::DnsName),
+        Address::Unix(_) => None,
+    };
+    let seed_names =
+        (!options.skips_name_check).then(|| seeds.iter().filter_map(name_of).collect());
+    let verifier = Verifier { by_chain, trusted, seed_names, provider: provider.clone() };
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier { by_chain, trusted, provider }));
+        .with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match &options.certfile {
         Some(path) => {
             let key_path = options.keyfile.as_ref().unwrap_or(path);
             let key = PrivateKeyDer::from_pem_file(key_path)
                 .map_err(|why| format!("{key_path}: {why}"))?;
-            builder.with_client_auth_cert(certificates(path)?, key)?
+            // The certificate is the server's to check. rustls would refuse one of version 1.
+            let own = CertifiedKey::new(
+                certificates(path)?,
+                provider.key_provider.load_private_key(key)?,
+            );
+            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own)))
         }
         None => builder.with_no_client_auth(),
     };
@@ -53,14 +75,29 @@ pub fn config(options: TlsOptions) -> Result<Arc<ClientConfig>, Box<dyn Error>> 
     Ok(Arc::new(config))
 }
 
-/// The usual checks, but a self-signed certificate that is itself trusted passes too. OpenSSL marks
-/// those as authorities, which rustls does not take from a server.
 #[derive(Debug)]
 struct Verifier {
     /// `None` under `ssl_cert_reqs=none`.
     by_chain: Option<Arc<WebPkiServerVerifier>>,
     trusted: Vec<CertificateDer<'static>>,
+    /// The host names in the URL. `None` under `ssl_check_hostname=false`.
+    seed_names: Option<Vec<ServerName<'static>>>,
     provider: Arc<CryptoProvider>,
+}
+
+impl Verifier {
+    /// Hosted clusters name their nodes by IP address, with a certificate for the name in the URL.
+    fn check_name(
+        &self,
+        certificate: &CertificateDer,
+        name: &ServerName,
+    ) -> Result<(), rustls::Error> {
+        let Some(seed_names) = &self.seed_names else { return Ok(()) };
+        let certificate = certificate.try_into()?;
+        let check = |name| rustls::client::verify_server_name(&certificate, name);
+        let others = seed_names.iter().filter(|_| matches!(name, ServerName::IpAddress(_)));
+        others.fold(check(name), |result, other| result.or_else(|why| check(other).or(Err(why))))
+    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -73,17 +110,21 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let Some(by_chain) = &self.by_chain else { return Ok(ServerCertVerified::assertion()) };
+        // The name is checked last, so an error about it means that all else is in order.
         match by_chain.verify_server_cert(certificate, chain, name, ocsp, now) {
-            // The dates were checked before this was found.
-            Err(rustls::Error::InvalidCertificate(rustls::CertificateError::Other(_)))
-                if self.trusted.contains(certificate) =>
-            {
-                rustls::client::verify_server_name(&certificate.try_into()?, name)?;
-                Ok(ServerCertVerified::assertion())
-            }
-            result => result,
+            Err(InvalidCertificate(NotValidForName | NotValidForNameContext { .. })) => {}
+            // OpenSSL marks a self-signed certificate as an authority, which rustls does not take
+            // from a server. It passes if that very certificate is trusted, and its dates are good.
+            Err(InvalidCertificate(Other(why)))
+                if why.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity)
+                    && self.trusted.contains(certificate) => {}
+            result => return result,
         }
+        self.check_name(certificate, name).map(|()| ServerCertVerified::assertion())
     }
+
+    // With no check of who the server is, its signature proves nothing. Checking it would need a
+    // certificate that rustls can read, which one of version 1 is not.
 
     fn verify_tls12_signature(
         &self,
@@ -91,6 +132,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.by_chain.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls12_signature(
             message,
             certificate,
@@ -105,6 +149,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.by_chain.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls13_signature(
             message,
             certificate,

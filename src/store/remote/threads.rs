@@ -16,7 +16,8 @@ pub type Work = Box<dyn FnOnce() + Send>;
 pub trait Threads: Sync {
     /// Starts `work` on a new thread, and waits for up to `wait` for its end.
     fn start(&self, work: Work, wait: Duration) -> Result<(), Failure>;
-    fn sleep(&self, time: Duration);
+    /// Fails if the caller is interrupted.
+    fn sleep(&self, time: Duration) -> Result<(), Failure>;
 }
 
 pub struct NativeThreads;
@@ -34,8 +35,9 @@ impl Threads for NativeThreads {
         Ok(())
     }
 
-    fn sleep(&self, time: Duration) {
+    fn sleep(&self, time: Duration) -> Result<(), Failure> {
         std::thread::sleep(time);
+        Ok(())
     }
 }
 
@@ -66,7 +68,7 @@ pub fn repeat(
 ) -> Result<(), Failure> {
     let run = move || {
         while let Some(pause) = task() {
-            threads.sleep(pause);
+            _ = threads.sleep(pause);
         }
     };
     threads.start(Box::new(run), Duration::ZERO)
