@@ -70,7 +70,7 @@ impl GivenTime {
 
     /// Returns false, and stays put, if that would leave the years 1678 to 2262.
     pub fn advance(&self, nanos: i64) -> bool {
-        self.nanos.fetch_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
+        self.nanos.try_update(Relaxed, Relaxed, |now| now.checked_add(nanos)).is_ok()
     }
 
     /// Moves on to `time`, unless it is past that already. False if it is out of range.

@@ -28,7 +28,7 @@ pub struct Claim {
     scaled: Option<Arc<[Rule]>>,
     overriding: Option<Arc<[Rule]>>,
     /// Empty until the store has answered.
-    pub outcomes: SmallVec<[Outcome; 2]>,
+    pub outcomes: SmallVec<Outcome, 2>,
     settlement: Option<Settlement>,
     renewals: Vec<Renewal>,
 }

@@ -14,7 +14,7 @@ pub enum FollowUp {
     /// The answer is the one claim's.
     NotePeek,
     /// Tokens or slots may have come back, so these keys' waiters should decide again.
-    Notify { store: Arc<Store>, keys: SmallVec<[Digest; 2]>, freed: Vec<Renewal> },
+    Notify { store: Arc<Store>, keys: SmallVec<Digest, 2>, freed: Vec<Renewal> },
 }
 
 impl FollowUp {
@@ -47,7 +47,7 @@ pub fn take_due(claims: &mut [Claim], is_leaving: bool) -> Vec<(Request, FollowU
     while let Some(first) = claims.iter().find(|claim| claim.is_due(is_leaving)) {
         let (store, is_degraded) = (first.budget.store.clone(), first.is_degraded());
         let (mut orders, mut freed) = (Vec::new(), Vec::new());
-        let mut charges = SmallVec::<[_; 2]>::new();
+        let mut charges = SmallVec::<_, 2>::new();
         for claim in claims.iter_mut().filter(|claim| claim.is_due(is_leaving)) {
             if Arc::ptr_eq(&claim.budget.store, &store)
                 && claim.is_degraded() == is_degraded

@@ -67,8 +67,8 @@ pub struct Queue {
 /// Wakers to call, and waiters to drop, once the lock is released: either may run Python code.
 #[derive(Default)]
 struct Afterwards {
-    wakers: SmallVec<[Waker; 2]>,
-    gone: SmallVec<[Waiter; 1]>,
+    wakers: SmallVec<Waker, 2>,
+    gone: SmallVec<Waiter, 1>,
 }
 
 fn with_queue<T>(id: QueueId, work: impl FnOnce(&mut Queue, &mut Afterwards) -> T) -> T {

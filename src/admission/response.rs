@@ -6,7 +6,7 @@ use super::{Admission, Claim};
 use crate::http::fields::{Field, Value};
 use crate::http::{Verdict, problem};
 
-type Verdicts<'a> = SmallVec<[Verdict<'a>; 4]>;
+type Verdicts<'a> = SmallVec<Verdict<'a>, 4>;
 
 impl Admission {
     /// Each rule's verdict, shadows apart. Also the verdict that speaks for them all, and its

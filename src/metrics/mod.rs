@@ -83,6 +83,6 @@ impl DecisionCounters {
         // A time that is further off is from before a reboot.
         let is_quiet = |until| (now + 1..now + 2 * QUIET_FOR as u64).contains(&until);
         let next = |until| (!is_quiet(until)).then_some(now + QUIET_FOR as u64);
-        self.quiet_until.fetch_update(Relaxed, Relaxed, next).ok().map(|_| (&*self.label, count))
+        self.quiet_until.try_update(Relaxed, Relaxed, next).ok().map(|_| (&*self.label, count))
     }
 }

@@ -5,8 +5,6 @@
 
 use std::sync::Arc;
 
-use smallvec::smallvec;
-
 use super::Policy;
 use super::margin::is_our_own;
 use super::pause::{self, Pause};
@@ -173,7 +171,7 @@ impl OutgoingCall {
     }
 
     fn request(&self, command: Command, rules: &Arc<[Rule]>) -> Request {
-        let charges = smallvec![(rules.clone(), self.host, 0)];
+        let charges = [(rules.clone(), self.host, 0)].into();
         Request { store: self.budget.store.clone(), command, charges }
     }
 

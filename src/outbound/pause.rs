@@ -5,8 +5,6 @@
 
 use std::sync::Arc;
 
-use smallvec::smallvec;
-
 use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
 use crate::key::{Digest, Key};
@@ -39,7 +37,7 @@ impl Pause {
     }
 
     fn request(&self, command: Command, tokens: Micros) -> Request {
-        let charges = smallvec![(rules(self.wanted), self.key, tokens as u64)];
+        let charges = [(rules(self.wanted), self.key, tokens as u64)].into();
         Request { store: self.store.clone(), command, charges }
     }
 

@@ -34,7 +34,7 @@ impl Parser {
         let (at, time) = memchr::memchr_iter(b'[', line)
             .find_map(|at| Some((at, self.time(line[at..].first_chunk()?)?)))?;
         let fields = line[..at].split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
-        let fields: SmallVec<[&[u8]; 8]> = fields.collect();
+        let fields: SmallVec<&[u8], 8> = fields.collect();
         // Anything may stand before the host, and a user's name may have spaces. The ident is
         // nearly always "-".
         let latest = fields.len().checked_sub(3)?;

@@ -66,7 +66,7 @@ impl Store {
         let rekeyed = |key: Digest| {
             store.backend.limit_digest(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).beside(key)
         };
-        let charges: SmallVec<[Charge; 2]> =
+        let charges: SmallVec<Charge, 2> =
             charges.iter().map(|charge| Charge { key: rekeyed(charge.key), ..*charge }).collect();
         let mut outcomes = Outcomes::new();
         match action {

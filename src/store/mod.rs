@@ -29,8 +29,6 @@ pub mod url;
 
 use std::sync::Arc;
 
-use smallvec::smallvec;
-
 use crate::clock::{Clock, Micros};
 use crate::key::Digest;
 use crate::rule::Rule;
@@ -212,7 +210,7 @@ impl Store {
             let fits =
                 self.try_apply(Action::Take, &[Charge { rules: &rules, key, tokens }], &mut ());
             if fits.is_none() {
-                let charges = smallvec![(rules.clone(), key, tokens)];
+                let charges = [(rules.clone(), key, tokens)].into();
                 requests.push(Request { store: store.clone(), command: Command::Take, charges });
             }
             known.push(fits.map(Ok));

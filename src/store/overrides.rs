@@ -78,7 +78,7 @@ pub struct Overridden<'a> {
 }
 
 impl Overridden<'_> {
-    pub fn charges<'a>(&'a self, written: &[Charge<'a>]) -> SmallVec<[Charge<'a>; 2]> {
+    pub fn charges<'a>(&'a self, written: &[Charge<'a>]) -> SmallVec<Charge<'a>, 2> {
         let own = |key| self.overrides.iter().find(|(other, _)| *other == key);
         let overridden = |charge: &Charge<'a>| Charge {
             rules: own(charge.key).map_or(charge.rules, |(_, rules)| rules),
@@ -143,7 +143,7 @@ impl Store {
         loop {
             let heeded = charges.iter().filter(|_| action.heeds_overrides());
             let texts = heeded.map(|charge| try_read_override(shards, charge.key));
-            let texts = texts.collect::<Result<SmallVec<[_; 2]>, _>>()?;
+            let texts = texts.collect::<Result<SmallVec<_, 2>, _>>()?;
             let call = match self.overridden(action, charges, texts) {
                 Ok(call) => call,
                 Err(error) => return Ok(Err(error)),

@@ -28,7 +28,7 @@ pub trait Report: Default + Send {
 
 #[derive(Clone, Default)]
 pub struct Outcomes {
-    each: SmallVec<[Outcome; 2]>,
+    each: SmallVec<Outcome, 2>,
     overrides: Overrides,
 }
 

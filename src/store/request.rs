@@ -23,7 +23,7 @@ type OwnedCharge = (Arc<[Rule]>, Digest, u64);
 pub struct Request {
     pub store: Arc<Store>,
     pub command: Command,
-    pub charges: SmallVec<[OwnedCharge; 2]>,
+    pub charges: SmallVec<OwnedCharge, 2>,
 }
 
 impl Request {
@@ -38,7 +38,7 @@ impl Request {
     }
 
     #[inline]
-    pub fn charges(&self) -> SmallVec<[Charge<'_>; 2]> {
+    pub fn charges(&self) -> SmallVec<Charge<'_>, 2> {
         let mut charges = SmallVec::new();
         for (rules, key, tokens) in &self.charges {
             charges.push(Charge { rules, key: *key, tokens: *tokens });

@@ -190,10 +190,18 @@ def test_time_in_a_databases_queue_counts_towards_its_timeout(caplog):
     limiter = limiter_on(own, on_error="deny")
     own.before = lambda method: time.sleep(0.02)
 
-    async def main():
-        return await asyncio.gather(*map(limiter.aio.allow, range(500)))
+    starts = []
 
-    assert 2 <= sum(asyncio.run(main())) <= 14
+    async def call(key):
+        starts.append(time.monotonic())
+        return await limiter.aio.allow(key)
+
+    async def main():
+        return await asyncio.gather(*map(call, range(500)))
+
+    admitted = sum(asyncio.run(main()))
+    # Two connections serve calls from the first one's start until the last one's time-out.
+    assert 2 <= admitted <= 2 * (starts[-1] - starts[0] + own.timeout) / 0.02 + 4
     assert "calls queue for longer than its time-out" in caplog.text
     assert limiter.allow("later")  # The store itself has not been given up.
 

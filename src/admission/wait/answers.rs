@@ -1,7 +1,5 @@
 //! What a waiter makes of the store's answers.
 
-use smallvec::smallvec;
-
 use super::{Phase, SLOT_POLL, Wait, leaking_time, number_for};
 use crate::admission::{Claim, queue};
 use crate::algorithm::Op;
@@ -15,7 +13,7 @@ pub(super) fn booking(claim: &Claim) -> Request {
     Request {
         store: claim.budget.store.clone(),
         command: Command::Each(vec![order]),
-        charges: smallvec![(claim.rules().clone(), claim.key, claim.tokens)],
+        charges: [(claim.rules().clone(), claim.key, claim.tokens)].into(),
     }
 }
 

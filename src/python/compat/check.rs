@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBytes, PyCFunction, PyFloat, PyList, PyString, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, intern};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::counters::{ItemRules, KeyHandle, WindowStats};
 use super::engine::{fails_over, is_set};
@@ -14,7 +14,7 @@ use crate::python::args::whole;
 use crate::python::invoke::Invoke;
 
 pub type Object<'py> = Bound<'py, PyAny>;
-type Identifiers<'py> = SmallVec<[Object<'py>; 4]>;
+type Identifiers<'py> = SmallVec<Object<'py>, 4>;
 
 /// What each request needs of a `Check`. One object is faster to read than so many attributes.
 #[pyclass(frozen, module = "sluicegate.compat._native")]
@@ -208,11 +208,11 @@ impl<'a, 'py> Run<'a, 'py> {
         if is_missing(key)? {
             // The address is used instead. The empty part keeps it apart from any real key.
             let address = self.engine.invoke_method(intern!(py, "_address"), (self.request,))?;
-            return Ok(smallvec![prefix, intern!(py, "").clone().into_any(), address, scope]);
+            return Ok([prefix, intern!(py, "").clone().into_any(), address, scope].into());
         }
         Ok(match prefix.is_truthy()? {
-            true => smallvec![prefix, key.clone(), scope],
-            false => smallvec![key.clone(), scope],
+            true => [prefix, key.clone(), scope].into(),
+            false => [key.clone(), scope].into(),
         })
     }
 

@@ -23,7 +23,7 @@ pub fn endpoint_for<'py>(
     }
     let has_root = get(scope, intern!(py, "root_path"))?.map_or(Ok(false), |it| it.is_truthy())?;
     let path = scope.get_item(intern!(py, "path"))?;
-    let path = Some(&path).filter(|_| !has_root);
+    let path = (!has_root).then_some(&path);
     if let Some(segment) = path.and_then(first_segment) {
         let by_segment = index.getattr(intern!(py, "by_segment"))?;
         routes = match by_segment.cast::<PyDict>()?.get_item(segment)? {

@@ -128,7 +128,7 @@ impl RequestAdmission {
         if let Some(upkeep) = UPKEEP.get() {
             let now = clock::uptime();
             let next = |due| (now >= due).then_some(now + UPKEEP_EVERY);
-            if UPKEEP_DUE.fetch_update(Relaxed, Relaxed, next).is_ok() {
+            if UPKEEP_DUE.try_update(Relaxed, Relaxed, next).is_ok() {
                 upkeep.bind(py).invoke(())?;
             }
         }

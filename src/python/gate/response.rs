@@ -32,7 +32,7 @@ pub fn for_each_pair<'py>(
     }
 }
 
-type Pairs<'py> = SmallVec<[(Field, Object<'py>); NAMES.len()]>;
+type Pairs<'py> = SmallVec<(Field, Object<'py>), { NAMES.len() }>;
 
 const RECENT_PAIRS: usize = 1024;
 
@@ -114,7 +114,7 @@ pub fn added_to<'py>(
     if admission.claims().is_empty() {
         return Ok(None);
     }
-    let (ours, mut all) = (pairs(py, admission, asgi)?, SmallVec::<[Object; 16]>::new());
+    let (ours, mut all) = (pairs(py, admission, asgi)?, SmallVec::<Object, 16>::new());
     if let Some(headers) = headers {
         for_each_pair(headers, |name, pair| {
             let is_named =

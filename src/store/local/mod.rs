@@ -257,7 +257,7 @@ pub fn stats(shards: &impl Shards, clock: &Clock) -> (u64, Evicted) {
 /// Several shards, locked together.
 struct Tables<'a, S: Shards> {
     shards: &'a S,
-    locked: SmallVec<[Table<S::Locked<'a>>; 4]>,
+    locked: SmallVec<Table<S::Locked<'a>>, 4>,
     /// For each shard, its place in `locked`.
     places: [u8; MAX_SHARDS],
 }

@@ -59,7 +59,7 @@ impl Failure {
 #[derive(Clone)]
 pub struct Call<'a> {
     pub action: Action<'a>,
-    pub charges: SmallVec<[Charge<'a>; 2]>,
+    pub charges: SmallVec<Charge<'a>, 2>,
     /// The caller's time, to use in place of the server's.
     pub given_time: Option<Micros>,
     /// How many tokens a take should fetch at once.

@@ -15,7 +15,7 @@ const MAX_REMEMBERED: usize = 10_000;
 
 /// By the keys of the call that was refused.
 #[derive(Default)]
-pub struct Refusals(HashMap<SmallVec<[Digest; 2]>, Refusal>);
+pub struct Refusals(HashMap<SmallVec<Digest, 2>, Refusal>);
 
 struct Refusal {
     charges: Vec<(Vec<Rule>, u64)>,
@@ -25,7 +25,7 @@ struct Refusal {
     lasts: Micros,
 }
 
-fn keys(call: &Call) -> SmallVec<[Digest; 2]> {
+fn keys(call: &Call) -> SmallVec<Digest, 2> {
     call.charges.iter().map(|charge| charge.key).collect()
 }
 

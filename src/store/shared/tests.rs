@@ -95,7 +95,7 @@ fn role_taking_50_000() {
 fn role_growing_and_resetting_logs() {
     let Some(shared) = parents_store() else { return };
     eprintln!("ready");
-    for round in 0u64.. {
+    for round in 0..=u64::MAX {
         let key = 100 + (round % 8) as u8;
         if take(&shared, &[key], 1).unwrap()[0] > 50 + u64::from(key) % 7 {
             let digest = shared.secret.of(&crate::key::Key::text(vec![key]));
