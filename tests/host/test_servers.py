@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from support.programs import files_of, groups_kept_by, outside_tests
-from support.servers import free_port, wait_for
+from support.servers import free_port, system_packages, wait_for
 from support.workers import APPS, GRANIAN, GUNICORN, UVICORN, UWSGI, get, statuses, workers
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="these servers need Unix")
@@ -76,8 +76,7 @@ def readable_folder():
 @pytest.mark.parametrize("preload", ["", "--preload"])
 def test_workers_that_run_as_another_user(preload, serve, readable_folder):
     # The system's Python, since other users may be unable to read the one that runs the tests.
-    python = f"/usr/bin/python{sysconfig.get_python_version()}"
-    env = os.environ | {"PYTHONPATH": sysconfig.get_path("platlib")}
+    python, env = "/usr/bin/python3", os.environ | {"PYTHONPATH": system_packages()}
     server = serve(f"{python} -m {GUNICORN} --user nobody {preload}", cwd=readable_folder, env=env)
     for pid in (first := workers(server.port, 4)):
         os.kill(pid, signal.SIGKILL)
@@ -87,10 +86,10 @@ def test_workers_that_run_as_another_user(preload, serve, readable_folder):
 
 def test_mod_wsgi_gives_each_site_one_budget(serve, readable_folder):
     modules, port = Path("/usr/lib/apache2/modules"), free_port()
-    module = modules / f"mod_wsgi.so-{sysconfig.get_python_version()}"
+    module = modules / "mod_wsgi.so"
     if not module.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{module} is not installed")
-    ports, sites, packages = [port, free_port()], "", sysconfig.get_path("platlib")
+    ports, sites, packages = [port, free_port()], "", system_packages()
     for each in ports:
         (site := readable_folder / str(each)).mkdir()
         shutil.copy(APPS / "served.py", site)

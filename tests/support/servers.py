@@ -21,6 +21,13 @@ def program(name):
     return path
 
 
+def system_packages():
+    """What `dev.py system` installs. Debian's servers embed its Python, and not the tests'."""
+    if not (folder := Path(sys.prefix, "system")).exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`dev.py system` has not been run")
+    return str(folder)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -41,13 +48,14 @@ def is_listening(port):
 
 
 class Server:
-    """`{port}` in the command is filled in."""
+    """`{port}` and `{system}` in the command are filled in."""
 
     def __init__(self, command, log, port=None, **options):
         name, *arguments = command.split()
         self.port = port or free_port()
         self.log = log
         arguments = [argument.replace("{port}", str(self.port)) for argument in arguments]
+        arguments = [system_packages() if word == "{system}" else word for word in arguments]
         with log.open("a") as output:
             self.process = subprocess.Popen(
                 [program(name), *arguments],

@@ -1,7 +1,6 @@
 """Commands for real web servers, and asking them what they admit."""
 
 import http.client
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,8 @@ from support.servers import wait_for
 APPS = Path(__file__).parent.parent / "apps"
 GUNICORN = "gunicorn served:wsgi -b 127.0.0.1:{port} -w 4"
 UVICORN = "uvicorn served:asgi --port {port} --no-access-log"
-UWSGI = f"uwsgi --http-socket 127.0.0.1:{{port}} -H {sys.prefix} -w served:wsgi -p 4 --need-app"
+UWSGI = "uwsgi_python3 --http-socket 127.0.0.1:{port} -w served:wsgi -p 4 --need-app"
+UWSGI += " --pythonpath {system}"
 GRANIAN = "granian --port {port} --workers 4"
 
 
