@@ -56,7 +56,7 @@ impl Store {
             _ => {}
         }
         let is_local = |charge: &&Charge| self.on_error_for(charge.key) == OnError::Local;
-        let local: SmallVec<[Charge; 2]> = charges.iter().filter(is_local).copied().collect();
+        let local: SmallVec<Charge, 2> = charges.iter().filter(is_local).copied().collect();
         let action = if any(OnError::Deny) { Action::Peek } else { action };
         let decided = self.decide_in_fallback(reached, action, &local)?;
         let (mut decided, unknown) =
@@ -132,7 +132,7 @@ impl Store {
             notes.inspect(|notes| notes.restore(charge, given_time));
         }
         let own = |charge: &Charge<'_>| Fallback::own_key(secret, charge.key);
-        let rekeyed: SmallVec<[Charge; 2]> =
+        let rekeyed: SmallVec<Charge, 2> =
             charges.iter().map(|charge| Charge { key: own(charge), ..*charge }).collect();
         let store = Store { backend, on_error: OnError::Local, metrics: None, ..self.clone() };
         store.apply(action, &rekeyed, &mut outcomes)?;

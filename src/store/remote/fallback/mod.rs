@@ -74,7 +74,7 @@ impl Fallback {
     pub fn follow(&self, call: &Call, outcomes: &Outcomes) {
         let (is_admitted, mut outcomes) = (all_fit(outcomes), outcomes.iter().enumerate());
         for charge in &call.charges {
-            let own: smallvec::SmallVec<[_; 2]> = charge.rules.iter().zip(&mut outcomes).collect();
+            let own: smallvec::SmallVec<_, 2> = charge.rules.iter().zip(&mut outcomes).collect();
             self.with(charge.key, call.given_time, |notes| {
                 match call.action {
                     Action::Reset => notes.records.forget(),
