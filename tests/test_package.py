@@ -57,6 +57,11 @@ def test_the_examples_in_the_manual_run(page, tmp_path, shared_url, lasting):
     if "redis://" in code:
         lasting("redis").admin.flushall()
         code = code.replace("localhost:6379", f"127.0.0.1:{lasting('redis').port}")
+    # Workers import the file again, so an example that starts some runs without those after it.
+    if guarded := re.search(r'(?m)^if __name__ == "__main__":\n( .*\n)+', code):
+        (tmp_path / "workers.py").write_text(code[: guarded.end()], "utf-8")
+        python("workers.py", cwd=tmp_path)
+        code = code.replace(guarded[0], "")
     (tmp_path / "test_page.py").write_text(code, "utf-8")
     python(*["-m", "pytest"] if "\ndef test_" in code else ["test_page.py"], cwd=tmp_path)
 

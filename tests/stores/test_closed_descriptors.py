@@ -35,7 +35,9 @@ for file in files:
 
 
 def run_daemon(store, keys, *steps):
-    command = [sys.executable, "-c", DAEMON, store, str(keys), *steps]
+    # PyMongo has threads of its own, and Python warns of a fork beside any thread.
+    options = ["-Wignore:This process"] if store.startswith("mongodb") else []
+    command = [sys.executable, *options, "-c", DAEMON, store, str(keys), *steps]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 

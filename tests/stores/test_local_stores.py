@@ -54,6 +54,7 @@ import logging, mmap, sluicegate
 def resident():
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * mmap.PAGESIZE
+sluicegate.Limiter("1/minute").allow()  # The first one imports modules, which are not the store's.
 clock, start = sluicegate.ManualClock(), resident()
 def fill(limiter, keys):
     for key in range(keys):
