@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sluicegate import ManualClock
-from sluicegate._native import shared_path_prefixes
+from sluicegate._native import forget_recent_stores, shared_path_prefixes
 
 pytest_plugins = [
     "pytester",
@@ -28,6 +28,13 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):
 @pytest.fixture(autouse=True)
 def no_store_from_the_environment(monkeypatch):
     monkeypatch.delenv("SLUICEGATE_STORE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_store_from_an_earlier_test():
+    """Tests reuse ports, and a store that stayed open would go on probing its old one."""
+    yield
+    forget_recent_stores()
 
 
 @pytest.fixture

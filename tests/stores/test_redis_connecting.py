@@ -11,6 +11,7 @@ import pytest
 import redis
 import redis.asyncio
 import redis.sentinel
+from support.network import DelayingProxy
 from support.servers import free_port, program, wait_for
 from support.web import Flask, admitted, view
 
@@ -82,6 +83,9 @@ def test_passwords_and_acl_users(fleet, caplog):
         ("redis://:sesame@127.0.0.1:99999", "port"),
         ("redis://:sesame@127.0.0.1/zero", "database"),
         ("redis://127.0.0.1?sesame=1", "not supported"),
+        ("redis://127.0.0.1?ssl_cert_reqs=required", "need rediss://"),
+        ("rediss://127.0.0.1?ssl_cert_reqs=sesame", "required or none"),
+        ("rediss://127.0.0.1?ssl=false", "turned off"),
         ("redis://127.0.0.1?prefix={a}", "braces"),
         ("redis://127.0.0.1?timeout=soon", "timeout"),
         ("redis://127.0.0.1:1,127.0.0.1:2", "redis\\+cluster"),
@@ -102,25 +106,36 @@ def test_a_server_of_another_kind_is_an_error(lasting):
         assert refuses(f"redis://127.0.0.1:{web_server.server_port}?timeout=10", "not Redis")
         thread.join()
     assert refuses(f"redis+cluster://127.0.0.1:{lasting('redis').port}", "cluster support disabled")
-    with pytest.raises(StoreError, match="use redis\\+cluster://"):
-        Limiter("1/s", store=lasting("cluster")[0].url, name="x").consume_many(range(50))
+    assert refuses(lasting("cluster")[0].url, "use redis\\+cluster://")
 
 
 def test_unix_sockets(fleet, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "redis.sock"
     fleet.start(f"unixsocket {path}", "requirepass sesame")
     assert limits(f"redis+unix://:sesame@{path}?db=1")
+    assert limits(f"redis+socket://:sesame@{path}?virtual_host=2")
     assert limits(redis.Redis(unix_socket_path=str(path), password="sesame"))
 
 
-def test_tls(fleet, tmp_path, monkeypatch):
-    def make_certificate(name, *options):
-        command = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
+@pytest.fixture
+def make_certificate(tmp_path):
+    def make(name, *options, command="req -x509"):
+        command += f" -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}"
         files = ["-keyout", f"{name}.key", "-out", f"{name}.pem"]
         subprocess.run(
             [program("openssl"), *command.split(), *files, *options], cwd=tmp_path, check=True
         )
+        return tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
 
+    return make
+
+
+def start_with_tls(fleet, cert, key, *settings):
+    files = [f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {cert}"]
+    return fleet.start(f"tls-port {(port := free_port())}", *files, *settings), port
+
+
+def test_tls(fleet, tmp_path, monkeypatch, make_certificate):
     make_certificate("ca", "-addext", "keyUsage=keyCertSign")
     signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
     make_certificate("own", *signed.split(), "-addext", "subjectAltName=DNS:localhost")
@@ -149,14 +164,102 @@ def test_tls(fleet, tmp_path, monkeypatch):
     assert limits(f"rediss://localhost:{port}", "system roots")
 
 
-def test_sentinel_and_its_failover(fleet, caplog):
+def test_certificates_of_version_1_with_checks_off(fleet, make_certificate, tmp_path):
+    request, key = make_certificate("old", command="req")
+    sign = f"x509 -req -in {request} -signkey {key} -out {(cert := tmp_path / 'v1.pem')}"
+    # Debian's OpenSSL still makes version 1 when no extension is asked for.
+    subprocess.run(["/usr/bin/openssl", *sign.split()], check=True)
+    _, port = start_with_tls(fleet, cert, key)
+    url = f"rediss://localhost:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
+    assert refuses(f"{url}&ssl_ca_certs={make_certificate('other')[0]}", "UnsupportedCertVersion")
+    assert limits(f"{url}&ssl_cert_reqs=CERT_NONE")
+    assert refuses(f"rediss://localhost:{port}?ssl_cert_reqs=none", "CertificateRequired")
+
+
+def test_a_trusted_certificate_is_excused_only_for_being_an_authority(fleet, make_certificate):
+    name = "-addext", "subjectAltName=DNS:localhost"
+    flawed = "-addext", "basicConstraints=CA:FALSE", "-addext", "1.2.3.4=critical,ASN1:NULL"
+    cert, key = make_certificate("flawed", *name, *flawed)
+    _, port = start_with_tls(fleet, cert, key, "tls-auth-clients no")
+    assert refuses(f"rediss://localhost:{port}?ssl_ca_certs={cert}", "CriticalExtension")
+    cert, key = make_certificate("sound", *name)
+    twin, _ = make_certificate("twin", *name)
+    _, port = start_with_tls(fleet, cert, key, "tls-auth-clients no")
+    assert refuses(f"rediss://localhost:{port}?ssl_ca_certs={twin}", "certificate")
+    assert limits(f"rediss://127.0.0.1:{port}?ssl_ca_certs={cert}&ssl_check_hostname=False")
+    assert limits(f"redis://localhost:{port}?ssl=true&ssl_ca_certs={cert}", "switched on")
+
+
+def test_a_cluster_that_names_its_nodes_by_address_under_tls(fleet, make_certificate):
+    cert, key = make_certificate("own", "-addext", "subjectAltName=DNS:localhost")
+    settings = ["cluster-enabled yes", f"cluster-port {free_port()}", "tls-cluster yes"]
+    settings += ["cluster-announce-ip 127.0.0.1", "tls-auth-clients no"]
+    server, port = start_with_tls(fleet, cert, key, *settings)
+    server.admin.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    wait_for(lambda: "state:ok" in server.admin.execute_command("CLUSTER", "INFO"))
+    assert limits(f"rediss+cluster://localhost:{port}?ssl_ca_certs={cert}")
+    assert refuses(f"rediss+cluster://127.0.0.1:{port}?ssl_ca_certs={cert}", "certificate")
+
+
+def test_a_cluster_clients_address_remap_is_followed(fleet):
+    [node] = fleet.cluster(1)
+    with (
+        DelayingProxy(node.port) as proxy,
+        redis.RedisCluster(
+            "127.0.0.1", node.port, address_remap=lambda _: ("127.0.0.1", proxy.port)
+        ) as client,
+    ):
+        limiter = Limiter("9/hour", store=client, name="x", on_error="raise")
+        before = proxy.trips
+        assert limiter.allow() and proxy.trips == before + 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "health_check_interval=30&socket_keepalive=True&retry_on_timeout=true&protocol=3",
+        "socket_connect_timeout=5&socket_timeout=5&decode_responses=True&client_name=shop",
+        "visibility_timeout=3600&ssl_cert_reqs=none",
+        "family=0&SSL=false",
+    ],
+)
+def test_the_options_of_other_clients_are_passed_over(redis_url, options):
+    assert limits(f"{redis_url}&{options}")
+
+
+def two_limits_hold(store):
+    app = Flask().app()
+    gate = Flask.Gate(app, store=store, on_error="raise")
+    gate.limit("20/minute", key=everyone)(app)
+    app.get("/")(gate.limit("2/minute")(view()))
+    return [admitted(app, address=f"203.0.113.{n}") for n in range(20)] == [2] * 10 + [0] * 10
+
+
+def test_a_cluster_with_one_address(fleet):
+    assert two_limits_hold(fleet.cluster(1)[0].url)
+
+
+@pytest.mark.parametrize("tag", ["", 'hash_tag: "{}"'], ids=["no hash tag", "a hash tag"])
+def test_shards_behind_twemproxy(fleet, serve, tmp_path, tag):
+    shards, port = [fleet.start() for _ in range(3)], free_port()
+    lines = ["pool:", f"listen: 127.0.0.1:{port}", "redis: true", tag, "servers:"]
+    lines += [f"- 127.0.0.1:{shard.port}:1" for shard in shards]
+    (tmp_path / "pool.yml").write_text("\n  ".join(lines))
+    serve(f"nutcracker -c {tmp_path}/pool.yml -a 127.0.0.1 -s {free_port()}", port=port)
+    url = f"redis://127.0.0.1:{port}"
+    assert two_limits_hold(url)
+    limiter = Limiter("1/minute", store=url, name="x", on_error="raise")
+    for shard in shards:
+        shard.admin.script_flush()
+    assert all(limiter.consume_many(range(90))) and not any(map(limiter.peek, [1] * 90, range(90)))
+
+
+def start_watched(fleet, *settings):
+    """A master, its replica and their sentinel."""
     master = fleet.start()
     replica = fleet.replica_of(master)
-    watch = [
-        f"sentinel monitor main 127.0.0.1 {master.port} 1",
-        "sentinel down-after-milliseconds main 300",
-    ]
-    sentinel = fleet.start(*watch, sentinel=True)
+    watch = f"sentinel monitor main 127.0.0.1 {master.port} 1"
+    sentinel = fleet.start(watch, *settings, sentinel=True)
     wait_for(
         lambda: [
             found
@@ -164,6 +267,28 @@ def test_sentinel_and_its_failover(fleet, caplog):
             if found["master-link-status"] == "ok"
         ]
     )
+    return master, replica, sentinel
+
+
+def test_a_planned_failover_is_followed_while_the_old_master_still_takes_writes(fleet, caplog):
+    master, replica, sentinel = start_watched(fleet)
+    watcher = redis.sentinel.Sentinel([("127.0.0.1", sentinel.port)], socket_timeout=1)
+    stores = [f"redis+sentinel://127.0.0.1:{sentinel.port}/main", watcher.master_for("main")]
+    limiters = [Limiter("10/hour", store=store, name="x") for store in stores]
+    assert all(limiter.allow("before") for limiter in limiters)
+    sentinel.admin.sentinel_failover("main")
+    wait_for(lambda: sentinel.admin.sentinel_master("main")["port"] == replica.port)
+    assert all(limiter.allow("after") for limiter in limiters)
+    assert master.admin.info("replication")["role"] == "master"
+    assert Limiter("10/hour", store=replica.url, name="x").peek(1, "after").remaining == 8
+    sentinel.kill()
+    assert [limiter.decide(1, "after").remaining for limiter in limiters] == [7, 6]
+    assert not caplog.messages
+    watcher.sentinels[0].close()
+
+
+def test_sentinel_and_its_failover(fleet, caplog):
+    master, replica, sentinel = start_watched(fleet, "sentinel down-after-milliseconds main 300")
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
     assert refuses(f"redis+sentinel://{hosts}/other", 'no master named "other"')
     watcher = redis.sentinel.Sentinel([("127.0.0.1", sentinel.port)], socket_timeout=1)
@@ -189,11 +314,7 @@ def test_a_cluster_spreads_clients_and_refunds_across_slots(fleet):
     with redis.RedisCluster("127.0.0.1", nodes[0].port) as client:
         assert not any(Limiter("1/minute", store=client, name="x").consume_many(range(300)))
 
-    app = Flask().app()
-    gate = Flask.Gate(app, store=url, on_error="raise")
-    gate.limit("20/minute", key=everyone)(app)
-    app.get("/")(gate.limit("2/minute")(view()))
-    assert [admitted(app, address=f"203.0.113.{n}") for n in range(11)] == [2] * 10 + [0]
+    assert two_limits_hold(url)
 
 
 def test_resharding_under_load_loses_no_count_and_doubles_none(fleet, caplog):

@@ -1,9 +1,16 @@
 import asyncio
+import contextlib
+import itertools
 import signal
+import socketserver
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 import redis
+from support.network import DelayingProxy
 from support.servers import free_port, wait_for
 from support.web import FastAPI, view
 from support.workers import APPS, GUNICORN, statuses, workers
@@ -40,12 +47,12 @@ def test_a_frozen_server(fleet, connect, caplog):
     limiter = connect(server.port)
     limiter.consume(2)
     server.process.send_signal(signal.SIGSTOP)
-    assert passed(limiter) == 5
+    assert all(limiter.allow("meanwhile") for _ in range(4)) and passed(limiter, None) == 3
     server.process.send_signal(signal.SIGCONT)
     wait_for_recovery(limiter, caplog)
-    assert limiter.peek().remaining == 3
-    # Only the first call waited for the server, and it was sent only once.
-    assert limiter.peek(1, "meanwhile").remaining == 4
+    assert limiter.peek().remaining == 0
+    # The first call reached the server late, and the backfill has only the other three.
+    assert limiter.peek(1, "meanwhile").remaining == 1
 
 
 def test_a_kill_and_a_restart(fleet, connect, caplog):
@@ -56,7 +63,7 @@ def test_a_kill_and_a_restart(fleet, connect, caplog):
     assert passed(limiter) == 5
     server = fleet.start(port=server.port)
     wait_for_recovery(limiter, caplog)
-    assert passed(limiter) == 5 and server.admin.dbsize() == 1
+    assert passed(limiter) == 0 and passed(limiter, "later") == 5
 
 
 def test_the_app_starts_while_its_store_is_down(fleet, connect, caplog):
@@ -82,7 +89,7 @@ def test_a_full_server(fleet, connect, caplog):
     assert len(caplog.messages) == 1
     server.admin.config_set("maxmemory", 0)
     wait_for_recovery(limiter, caplog)
-    assert server.admin.dbsize() == 0
+    assert limiter.peek(1, "meanwhile").remaining == 0 and server.admin.dbsize() == 1
 
 
 def test_a_script_flush_and_a_closed_connection_are_no_outage(fleet, connect):
@@ -128,7 +135,8 @@ def test_one_dead_shard_leaves_the_others_in_use(fleet):
     limiter.consume_many(range(300))
     lost = nodes[0].admin.dbsize()
     nodes[0].kill()
-    assert [sum(limiter.consume_many(range(300))) for _ in range(2)] == [lost, 0]
+    decisions = [limiter.decide(1, key) for key in range(300)]
+    assert not any(decisions) and sum(decision.degraded for decision in decisions) == lost
 
 
 def test_workers_share_one_budget_while_the_store_is_down(serve):
@@ -157,3 +165,71 @@ def test_a_frozen_server_does_not_block_the_loop(fleet):
             return sorted(response.status_code for response in await asyncio.gather(*limited))
 
     assert asyncio.run(requests()) == [200] * 5 + [429] * 3
+
+
+@contextlib.contextmanager
+def answering(line):
+    """Gives the port of a server that has one answer to everything, and when it was called."""
+    times = []
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            times.append(time.monotonic())
+            with contextlib.suppress(OSError):
+                while request := self.request.recv(1 << 16):
+                    self.request.sendall(f"{line}\r\n".encode() * (request.count(b"\n*") + 1))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server.server_address[1], times
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "ERR Connection refused",
+        "ERR max requests limit exceeded. Limit: 10000, Usage: 10000",
+        "ERR max concurrent connections exceeded",
+        "no upstream host",
+        "ERR cannot reach authentication-db: invalid password or certificate",
+    ],
+)
+def test_an_error_of_a_proxy_or_a_host_is_an_outage(connect, error, caplog):
+    with answering(f"-{error}") as (port, _):
+        assert passed(connect(port)) == 5
+        assert passed(Limiter("5/hour", store=f"redis://:a@127.0.0.1:{port}/1", name="x")) == 5
+    assert error.split()[-1] in caplog.messages[0]
+
+
+def test_probes_back_off():
+    with answering("-LOADING") as (port, times):
+        _limiter = Limiter("5/hour", store=f"redis://127.0.0.1:{port}", name="x")
+        wait_for(lambda: len(times) >= 7)
+    pauses = [later - earlier for earlier, later in itertools.pairwise(times[1:])]
+    assert all(pause >= 0.025 * 2**nth for nth, pause in enumerate(pauses))
+
+
+def test_a_reply_that_makes_no_sense_is_an_outage_once_the_server_has_worked(lasting, caplog):
+    server = lasting("redis")
+    with answering("HTTP/1.1 503 Unavailable") as (port, _), DelayingProxy(server.port) as proxy:
+        limiter = Limiter("5/hour", store=f"redis://127.0.0.1:{proxy.port}", name="garbled")
+        proxy.target = port
+        server.admin.client_kill_filter(_type="normal", skipme=True)
+        wait_for(lambda: limiter.peek().degraded and proxy.accepted > 2)
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("kind", ["url", "client"])
+def test_a_handshake_slower_than_the_timeout_is_finished_and_kept(kind, fleet, caplog):
+    server = fleet.start("requirepass sesame")
+    with DelayingProxy(server.port, greeting=1.5) as proxy, ThreadPoolExecutor(6) as pool:
+        url = f"redis://:sesame@127.0.0.1:{proxy.port}"
+        limiter = Limiter("1M/hour", store=url if kind == "url" else redis.from_url(url), name="x")
+        assert limiter.decide().degraded
+        wait_for(lambda: not limiter.peek().degraded)
+        assert all(pool.map(limiter.allow, [None] * 600))
+        assert limiter.peek().remaining == 10**6 - 601
+        assert proxy.open == proxy.accepted
+    assert sum("has failed" in message for message in caplog.messages) == 1

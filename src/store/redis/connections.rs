@@ -11,9 +11,9 @@ use super::routes::{self, Found, Node, Routes};
 use super::settings::{Address, Servers, Topology};
 use crate::clock;
 use crate::store::io::Io;
-use crate::store::lock::{PerProcess, Striped};
+use crate::store::lock::PerProcess;
 use crate::store::remote::Failure;
-use crate::store::remote::threads::{HANDSHAKE_TIMEOUT, within};
+use crate::store::remote::threads::{HANDSHAKE_TIMEOUT, Handover, within};
 
 /// Once a server has kept a caller waiting for this long, the other seeds are left to the probe.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(50);
@@ -24,6 +24,15 @@ pub struct Connections {
     pub servers: Servers,
     pub connector: Box<dyn Connector>,
     routes: PerProcess<Routes>,
+}
+
+/// Counts as one of the handshakes under way, until it is dropped.
+struct Handshake(Arc<Connections>);
+
+impl Drop for Handshake {
+    fn drop(&mut self) {
+        self.0.routes.with(Routes::end_handshake);
+    }
 }
 
 impl Connections {
@@ -59,44 +68,48 @@ impl Connections {
             return Ok(link);
         }
         io.on_a_thread().await;
-        let (threads, since, start) = (self.connector.threads(), clock::uptime(), Instant::now());
-        let (failure, mut is_connecting) = (Arc::new(Striped::new(0, None)), false);
-        loop {
+        let (since, handover) = (clock::uptime(), Handover::new());
+        let freed = self.connect_or_wait(node, &handover);
+        let link = match (freed, handover.leave()) {
+            (Ok(None), Some(made)) => made,
+            (freed, made) => {
+                self.keep(node, made);
+                freed?.ok_or_else(Failure::timed_out)
+            }
+        };
+        link.map_err(|failure| match failure {
+            // The connections that there are still work, so the server is not given up.
+            Failure::Outage(why) if self.routes.with(|routes| routes.has_answered(node, since)) => {
+                Failure::Unserved(format!("no further connection: {why}"))
+            }
+            failure => failure,
+        })
+    }
+
+    /// Returns a connection that was freed, or `None` once the time is up or `handover` is ready.
+    fn connect_or_wait(
+        self: &Arc<Self>,
+        node: &Node,
+        handover: &Arc<Handover<Result<Link, Failure>>>,
+    ) -> Result<Option<Link>, Failure> {
+        let (threads, start, mut is_connecting) = (self.connector.threads(), Instant::now(), false);
+        while !handover.is_ready() && start.elapsed() < self.connector.timeout() {
+            if let Some(link) = self.idle_link(node) {
+                return Ok(Some(link));
+            }
             if !is_connecting && self.routes.with(Routes::try_begin_handshake) {
-                let (this, node, failure) = (self.clone(), node.clone(), failure.clone());
+                let (handshake, node, handover) =
+                    (Handshake(self.clone()), node.clone(), handover.clone());
                 let connect = move || {
-                    let failed = this.connect(&node).err();
-                    this.routes.with(Routes::end_handshake);
-                    failure.with(|failure| *failure = Some(failed));
+                    let this = &{ handshake }.0;
+                    this.keep(&node, handover.give(this.connector.connect(&node, false)));
                 };
                 is_connecting = true;
-                if let Err(why @ Failure::Unserved(_)) =
-                    threads.start(Box::new(connect), Duration::ZERO)
-                {
-                    self.routes.with(Routes::end_handshake);
-                    return Err(why);
-                }
+                threads.start(Box::new(connect), Duration::ZERO)?;
             }
             threads.sleep((start.elapsed() / 4).clamp(LOOK_EVERY / 20, LOOK_EVERY))?;
-            let ended = failure.with(Option::take);
-            if let Some(link) = self.idle_link(node) {
-                return Ok(link);
-            }
-            // If it has connected, another caller was quicker to take that connection.
-            is_connecting &= ended.is_none();
-            let is_late = start.elapsed() >= self.connector.timeout();
-            let late = || Failure::Outage("it did not answer in time".into());
-            match ended.flatten().or_else(|| is_late.then(late)) {
-                // The connections that there are still work, so the server is not given up.
-                Some(Failure::Outage(why))
-                    if self.routes.with(|it| it.has_answered(node, since)) =>
-                {
-                    return Err(Failure::Unserved(format!("no further connection: {why}")));
-                }
-                Some(failure) => return Err(failure),
-                None => {}
-            }
         }
+        Ok(None)
     }
 
     /// For a connection whose replies have all been read.
@@ -107,11 +120,11 @@ impl Connections {
         });
     }
 
-    /// Adds an idle connection, however long that takes.
-    fn connect(&self, node: &Node) -> Result<(), Failure> {
-        let link = self.connector.connect(node, false)?;
-        let _surplus = self.routes.with(|routes| routes.keep(node.clone(), link));
-        Ok(())
+    /// For a new connection that no caller is waiting for.
+    fn keep(&self, node: &Node, made: Option<Result<Link, Failure>>) {
+        if let Some(Ok(link)) = made {
+            let _surplus = self.routes.with(|routes| routes.keep(node.clone(), link));
+        }
     }
 
     fn idle_link(&self, node: &Node) -> Option<Link> {
@@ -134,10 +147,10 @@ impl Connections {
         let wait = |nth| if nth + 1 < count { timeout } else { timeout + HANDSHAKE_TIMEOUT };
         let timed = sources.into_iter().enumerate().map(|(nth, source)| (source, wait(nth)));
         let discovered = self.discover(timed, in_doubt.as_ref());
-        match self.known_node(slot) {
-            Some(node) => self.connect(&node).map_err(|failure| failure.at(&node)),
-            None => discovered,
-        }
+        let Some(node) = self.known_node(slot) else { return discovered };
+        let link = self.connector.connect(&node, false).map_err(|failure| failure.at(&node))?;
+        self.keep(&node, Some(Ok(link)));
+        Ok(())
     }
 
     /// Looks for news from the sentinels. After a planned failover the old master goes on taking
@@ -192,7 +205,7 @@ impl Connections {
                 Topology::Single => Some(ask()),
                 _ => within(self.connector.threads(), wait, ask, late)?,
             };
-            match found.unwrap_or(Err(Failure::Outage("it did not answer in time".into()))) {
+            match found.unwrap_or(Err(Failure::timed_out())) {
                 Ok(found) => {
                     self.adopt(found, in_doubt);
                     return Ok(());

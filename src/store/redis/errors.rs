@@ -58,7 +58,7 @@ impl From<io::Error> for Failure {
             Some(rustls::Error::InvalidMessage(_)) => Failure::Misconfigured(NOT_REDIS.into()),
             Some(tls) if is_a_mistake(tls) => Failure::Misconfigured(format!("TLS failed: {tls}")),
             _ if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                Failure::Outage("it did not answer in time".into())
+                Failure::timed_out()
             }
             _ => Failure::Outage(error.to_string()),
         }

@@ -131,6 +131,16 @@ impl Link {
         }
     }
 
+    /// Whether the server lets us in as we are.
+    pub fn ping(&mut self) -> Result<bool, Failure> {
+        let sent = self.send_blocking(&[redis::cmd("PING")]);
+        match (sent, block_on(self.receive(&Io::blocking()))) {
+            // A server that has hung up may have said why.
+            (_, Err(failure @ Failure::Misconfigured(_))) | (Err(failure), _) => Err(failure),
+            (Ok(()), reply) => Ok(!matches!(reply?, Value::ServerError(_))),
+        }
+    }
+
     pub fn call(&mut self, command: &Cmd) -> Result<Value, Failure> {
         self.send_blocking(std::slice::from_ref(command))?;
         self.reply()

@@ -69,7 +69,7 @@ impl Sockets {
         let (mut username, mut password) = (&login.username, &login.password);
         if to_sentinel && login.sentinel_password.is_some() {
             (username, password) = (&login.sentinel_username, &login.sentinel_password);
-        } else if to_sentinel && (password.is_none() || link.call(&cmd("PING")).is_ok()) {
+        } else if to_sentinel && (password.is_none() || link.ping()?) {
             return Ok(());
         }
         let mut commands = Vec::new();
@@ -79,7 +79,10 @@ impl Sockets {
         if login.db != 0 && !to_sentinel {
             commands.push(cmd("SELECT").arg(login.db).clone());
         }
-        // This also makes any TLS handshake, even with no commands.
+        if commands.is_empty() && self.tls.is_some() {
+            // A server says that it will not take our certificate only after the handshake.
+            return link.ping().map(drop);
+        }
         link.send_blocking(&commands)?;
         commands.iter().try_for_each(|_| link.reply().map(drop))
     }

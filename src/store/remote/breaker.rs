@@ -53,8 +53,7 @@ impl Remote {
         );
         match probed {
             Ok(None) => {
-                let why = Failure::Outage("it did not answer in time".into());
-                self.trip(any_key, &why.at(&self.server.name()));
+                self.trip(any_key, &Failure::timed_out().at(&self.server.name()));
             }
             Ok(Some(Err(Failure::Misconfigured(why)))) => return Err(StoreError(why)),
             Ok(Some(Err(failure))) | Err(failure) => {

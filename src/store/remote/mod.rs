@@ -49,6 +49,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn timed_out() -> Failure {
+        Failure::Outage("it did not answer in time".into())
+    }
+
     /// This failure, as one of a call that has been sent.
     pub fn after_sending(self) -> Failure {
         match self {
@@ -191,6 +195,10 @@ impl Remote {
             stashes,
             is_backfilling,
         })
+    }
+
+    pub fn forget_refusals(&self) {
+        self.refusals.with(|refusals| *refusals = Refusals::default());
     }
 
     /// The answer, if this process has it already. Without `details`, only `fits` need be right.

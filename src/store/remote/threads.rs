@@ -1,6 +1,7 @@
 //! Work that goes on after its caller has stopped waiting: connecting, probing and renewing.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::Failure;
@@ -30,14 +31,42 @@ impl Threads for NativeThreads {
             work()
         };
         let started = std::thread::Builder::new().name("sluicegate".into()).spawn(run);
-        started.map_err(|why| Failure::Unserved(format!("cannot start a thread: {why}")))?;
-        _ = end.recv_timeout(wait);
+        let thread =
+            started.map_err(|why| Failure::Unserved(format!("cannot start a thread: {why}")))?;
+        if end.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected) {
+            // A fork may come next, and Python warns of one beside any thread.
+            _ = thread.join();
+        }
         Ok(())
     }
 
     fn sleep(&self, time: Duration) -> Result<(), Failure> {
         std::thread::sleep(time);
         Ok(())
+    }
+}
+
+/// A thread's result, on its way to a caller that may stop waiting for it.
+pub struct Handover<T>(Striped<(Option<T>, bool)>);
+
+impl<T> Handover<T> {
+    pub fn new() -> Arc<Handover<T>> {
+        Arc::new(Handover(Striped::default()))
+    }
+
+    /// Returns the result if the caller has left.
+    pub fn give(&self, result: T) -> Option<T> {
+        self.0
+            .with(|(given, has_left)| if *has_left { Some(result) } else { given.replace(result) })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.0.with(|(given, _)| given.is_some())
+    }
+
+    /// Stops waiting, and returns the result if it has come.
+    pub fn leave(&self) -> Option<T> {
+        self.0.with(|state| std::mem::replace(state, (None, true)).0)
     }
 }
 
@@ -48,16 +77,10 @@ pub fn within<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
     late: impl FnOnce(T) + Send + 'static,
 ) -> Result<Option<T>, Failure> {
-    // The outer option is `None` once the caller has gone.
-    let result = Arc::new(Striped::new(0, Some(None)));
-    let shared = result.clone();
-    let run = move || {
-        let mut done = Some(work());
-        shared.with(|result| result.iter_mut().for_each(|result| *result = done.take()));
-        done.map(late);
-    };
-    let started = threads.start(Box::new(run), wait);
-    let result = result.with(Option::take).flatten();
+    let handover = Handover::new();
+    let shared = handover.clone();
+    let started = threads.start(Box::new(move || _ = shared.give(work()).map(late)), wait);
+    let result = handover.leave();
     started.map(|()| result)
 }
 

@@ -168,3 +168,62 @@ fn still_counting(rule: &Rule, entries: &[Entry], now: Micros) -> Vec<Entry> {
     });
     left.filter(|(_, tokens)| *tokens > 0).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::algorithm::{self, Op};
+    use crate::clock::SECOND;
+
+    /// An hour of takes, ten times as many as fit, and the state that they leave.
+    fn after_an_hour(rule: &Rule, chance: &mut fastrand::Rng) -> (Pending, Vec<u64>, Micros) {
+        let (mut pending, mut now) = (Pending::new(Digest::PUBLIC), 0);
+        let mut state = vec![0; algorithm::fresh_words(rule)];
+        while now < 3600 * SECOND {
+            now += chance.i64(0..SECOND / 5);
+            let step = algorithm::step(rule, &mut state, now, Op::Take, 1, true).unwrap();
+            if step.needs_repack {
+                state = algorithm::repack(rule, &mut state, now).unwrap();
+            }
+            pending.add(rule, step.outcome.fits.into(), &step.outcome, now);
+        }
+        (pending, state, now)
+    }
+
+    #[test]
+    fn a_long_outage_is_backfilled_with_what_still_counts() {
+        let mut chance = fastrand::Rng::with_seed(1);
+        for kind in [Kind::SlidingLog, Kind::WeightedCounter, Kind::FixedWindow, Kind::TokenBucket]
+        {
+            let rule = &rate::parse("64/minute", kind).unwrap()[0];
+            let (pending, mut state, end) = after_an_hour(rule, &mut chance);
+            for now in (0..130).map(|second| end + second * SECOND) {
+                let left = algorithm::step(rule, &mut state, now, Op::Peek, 0, true).unwrap();
+                let (used, owed) = (64 - left.outcome.remaining, pending.tokens(rule, now));
+                assert!(owed + 1 >= used && owed <= used + 64 / 2, "{kind:?}: {owed} for {used}");
+                assert!(
+                    kind == Kind::SlidingLog || owed <= used + 5,
+                    "{kind:?}: {owed} for {used}"
+                );
+            }
+            assert!(pending.ends() < end + 125 * SECOND);
+        }
+    }
+
+    #[test]
+    fn a_note_comes_back_whole_and_no_damage_makes_it_panic() {
+        let mut chance = fastrand::Rng::with_seed(2);
+        let rule = &rate::parse("64/minute", Kind::TokenBucket).unwrap()[0];
+        let (pending, _, now) = after_an_hour(rule, &mut chance);
+        assert_eq!(Pending::decode(&pending.encode()).as_ref(), Some(&pending));
+        for _ in 0..20_000 {
+            let mut words = pending.encode();
+            let place = chance.usize(..words.len());
+            words[place] = chance.u64(..).unbounded_shr(chance.u32(..70));
+            if let Some(mut damaged) = Pending::decode(&words) {
+                damaged.add(rule, 1, &Outcome::default(), now);
+                damaged.backfill(0, now);
+            }
+        }
+    }
+}
