@@ -197,14 +197,13 @@ mod tests {
         {
             let rule = &rate::parse("64/minute", kind).unwrap()[0];
             let (pending, mut state, end) = after_an_hour(rule, &mut chance);
-            for now in (0..130).map(|second| end + second * SECOND) {
+            let mut earlier = 64;
+            for now in (0..35).map(|slice| end + slice * rule.span / SLICES) {
                 let left = algorithm::step(rule, &mut state, now, Op::Peek, 0, true).unwrap();
                 let (used, owed) = (64 - left.outcome.remaining, pending.tokens(rule, now));
-                assert!(owed + 1 >= used && owed <= used + 64 / 2, "{kind:?}: {owed} for {used}");
-                assert!(
-                    kind == Kind::SlidingLog || owed <= used + 5,
-                    "{kind:?}: {owed} for {used}"
-                );
+                // Each end is late by a slice at most, in which four tokens come back.
+                assert!(used <= owed + 1 && owed <= earlier + 4, "{kind:?}: {owed} for {used}");
+                earlier = used;
             }
             assert!(pending.ends() < end + 125 * SECOND);
         }
