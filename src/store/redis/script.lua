@@ -4,12 +4,13 @@
 -- Format 1: a key is a hash. A rule's id is the field for its state, and a log's older entries are
 -- in the field of that id and "+". Values are little-endian doubles, whole and below 2^53.
 -- An override's text is in the field "rate". It keeps the key for ages, and "until" is then the
--- time in milliseconds at which the key would have expired.
+-- time in milliseconds at which the key would have expired. The field "backfills" has each
+-- machine's last backfill: its source, its number, and until when that is remembered.
 
 local floor, min, max, fmod = math.floor, math.min, math.max, math.fmod
 local pack, unpack = struct.pack, struct.unpack
-local RESET, PROBE, OVERRIDE = 1, 2, 3
-local OWE, TAKE, HOLD, RENEW, REFUND = 1, 2, 3, 4, 5
+local RESET, PROBE, OVERRIDE, BACKFILL = 1, 2, 3, 4
+local OWE, TAKE, HOLD, RENEW, REFUND, INSERT = 1, 2, 3, 4, 5, 6
 local EXACT, LONGEST, DAY = 2 ^ 53, 2 ^ 60, 86400e6
 
 local request = ARGV[1]
@@ -42,14 +43,58 @@ for nth, key in ipairs(KEYS) do
   overrides[nth] = redis.call('HGET', key, 'rate') or ''
   is_out_of_date = is_out_of_date or overrides[nth] ~= (ARGV[1 + nth] or overrides[nth])
 end
-if action == RESET then
-  for nth, key in ipairs(KEYS) do
-    redis.call('DEL', key)
-    if overrides[nth] ~= '' then
-      keep_override(key, overrides[nth], 0)
+local function keep(nth, ms)
+  local key, override = KEYS[nth], overrides[nth]
+  if ms_left(key, override ~= '') >= ms then
+    -- It lasts long enough.
+  elseif override == '' then
+    redis.call('PEXPIRE', key, string.format('%d', ms + 500))
+  else
+    keep_override(key, override, ms + 500)
+  end
+end
+local function keep_backfills(nth, backfills)
+  local time, live, last = server_time(), '', 0
+  for place = 1, #backfills, 24 do
+    local ends = unpack('<d', backfills, place + 16)
+    if ends > time then
+      live, last = live .. backfills:sub(place, place + 23), max(last, ends)
     end
   end
+  if live ~= '' then
+    redis.call('HSET', KEYS[nth], 'backfills', live)
+    keep(nth, floor((last - time) / 1000) + 1)
+  end
+end
+local function reset(nth)
+  local backfills = redis.call('HGET', KEYS[nth], 'backfills') or ''
+  redis.call('DEL', KEYS[nth])
+  if overrides[nth] ~= '' then
+    keep_override(KEYS[nth], overrides[nth], 0)
+  end
+  keep_backfills(nth, backfills)
+end
+if action == RESET then
+  for nth in ipairs(KEYS) do
+    reset(nth)
+  end
   return ''
+elseif action == BACKFILL then
+  local source, number, lasts, resets
+  source, number, lasts, resets, cursor = unpack('<dddB', request, cursor)
+  local stored, others, time = redis.call('HGET', KEYS[1], 'backfills') or '', '', server_time()
+  for place = 1, #stored, 24 do
+    local other, last, ends = unpack('<ddd', stored, place)
+    if other ~= source then
+      others = others .. stored:sub(place, place + 23)
+    elseif last >= number and ends > time then
+      return ''
+    end
+  end
+  keep_backfills(1, others .. pack('<ddd', source, number, time + lasts + 1e6 + is_given * 59e6))
+  if resets == 1 then
+    reset(1)
+  end
 elseif action == OVERRIDE then
   local left = ms_left(KEYS[1], overrides[1] ~= '')
   if ARGV[2] ~= '' then
@@ -275,6 +320,46 @@ local function log(kind, span, state, key, field)
     local live = search(now - span, -1)
     expired, older = unpack('<d', older, live - 8), older:sub(live)
   end
+  local slice = math.ceil(span / slices)
+  local function merge_if_full()
+    if older and #older / 16 >= slices + floor(slices / 8) then
+      local kept, slice_end = {}, -EXACT
+      for place = 1, #older, 16 do
+        local time = unpack('<d', older, place)
+        kept[time < slice_end and #kept or #kept + 1] = older:sub(place, place + 15)
+        slice_end = time - into(time, slice) + slice
+      end
+      older, merging = table.concat(kept), 1
+    end
+  end
+  local function insert(owed)
+    read()
+    local all, before, counts, times = older .. pack('<dd', newest, total), expired, {}, {}
+    local function add(time, tokens)
+      if tokens > 0 and time > now - span then
+        times[#times + 1] = not counts[time] and time or nil
+        counts[time] = (counts[time] or 0) + tokens
+      end
+    end
+    for place = 1, #all, 16 do
+      local time, sum = unpack('<dd', all, place)
+      add(time, (sum - before) % WRAP)
+      before = sum
+    end
+    for place = 1, #owed, 16 do
+      local left, tokens = unpack('<dd', owed, place)
+      add(now - max(span - left, 0), tokens)
+    end
+    table.sort(times)
+    local parts = {}
+    total = expired
+    for nth, time in ipairs(times) do
+      newest, total = time, (total + counts[time]) % WRAP
+      parts[nth] = pack('<dd', newest, total)
+    end
+    older = table.concat(parts):sub(1, -17)
+    merge_if_full()
+  end
   return (total - expired) % WRAP, function(level)
     if level == 0 then
       return newest + span - now
@@ -284,22 +369,15 @@ local function log(kind, span, state, key, field)
     local place = search(EXACT, level)
     return (place < #older and unpack('<d', older, place) or newest) + span - now
   end, function(tokens, at)
-    if not at then
-      local slice = math.ceil(span / slices)
+    if type(at) == 'string' then
+      insert(at)
+    elseif not at then
       if now - newest > merging * into(now, slice) and total ~= expired then
         read()
         older = older .. pack('<dd', newest, total)
       end
       newest, total = now, (total + tokens) % WRAP
-      if older and #older / 16 >= slices + floor(slices / 8) then
-        local kept, slice_end = {}, -EXACT
-        for place = 1, #older, 16 do
-          local time = unpack('<d', older, place)
-          kept[time < slice_end and #kept or #kept + 1] = older:sub(place, place + 15)
-          slice_end = time - into(time, slice) + slice
-        end
-        older, merging = table.concat(kept), 1
-      end
+      merge_if_full()
     elseif at > now - span then
       local holder = search(at - 1, -1)
       local before = holder > 1 and unpack('<d', older, holder - 8) or expired
@@ -356,7 +434,9 @@ local layers, all_fit = {}, true
 while cursor <= #request do
   local nth_key, kind, op, id, tokens, limit, span, rate, period, at, mark1, mark2, mark3
   nth_key, kind, op, id, tokens, limit, span, rate, period, cursor = unpack('<HBBc8ddddd', request, cursor)
-  if op >= HOLD then
+  if op == INSERT then
+    at, cursor = request:sub(cursor, cursor + 16 * tokens - 1), cursor + 16 * tokens
+  elseif op >= HOLD then
     at, mark1, mark2, mark3, cursor = unpack('<dddd', request, cursor)
   end
   local key = KEYS[nth_key]
@@ -380,7 +460,7 @@ while cursor <= #request do
     if tokens > 0 and (takes or (op == OWE and used <= 1e15)) then
       delay = (takes and kind == 6 and used > 0) and time_to(0) or 0
       used, changed = change(tokens, at), true
-    elseif op >= RENEW and (used > 0 or op == RENEW and tokens > 0) then
+    elseif op >= RENEW and (used > 0 or op ~= REFUND and tokens > 0) then
       used, changed = change(tokens, at, mark1, mark2, mark3), true
     end
     local reset_after = used > 0 and time_to(0) or 0
@@ -392,15 +472,7 @@ while cursor <= #request do
         redis.call('HSET', key, id, state)
       end
       -- The margin spares a busy key most of these writes. A caller's clock may stand still.
-      local keep_ms = floor(max(keep_for, reset_after) / 1000) + 1 + is_given * 60000
-      local override = overrides[nth_key]
-      if ms_left(key, override ~= '') >= keep_ms then
-        -- It lasts long enough.
-      elseif override == '' then
-        redis.call('PEXPIRE', key, string.format('%d', keep_ms + 500))
-      else
-        keep_override(key, override, keep_ms + 500)
-      end
+      keep(nth_key, floor(max(keep_for, reset_after) / 1000) + 1 + is_given * 60000)
     end
     return pack('<dddddddd', max(limit - used, 0), retry_after, reset_after, delay, now, word1, word2, word3)
   end
@@ -408,4 +480,4 @@ end
 for nth, layer in ipairs(layers) do
   layers[nth] = layer(#layers == 1)
 end
-return table.concat(layers)
+return action == BACKFILL and '' or table.concat(layers)

@@ -17,6 +17,7 @@ const APPLY: u8 = 0;
 const RESET: u8 = 1;
 const PROBE: u8 = 2;
 const OVERRIDE: u8 = 3;
+const BACKFILL: u8 = 4;
 
 pub struct Invocation {
     pub slot: u16,
@@ -44,10 +45,16 @@ impl Invocation {
         let (action, overrides) = match call.action {
             Action::Reset => (RESET, Vec::new()),
             Action::Override(text) => (OVERRIDE, vec![text.into()]),
-            Action::Each(_) | Action::Backfill(_) => (APPLY, Vec::new()),
+            Action::Each(_) => (APPLY, Vec::new()),
+            Action::Backfill(_) => (BACKFILL, Vec::new()),
             _ => (APPLY, call.charges.iter().map(|charge| charge.override_text().into()).collect()),
         };
         let mut request = header(action, call.given_time);
+        if let Action::Backfill(backfill) = call.action {
+            let numbers = [backfill.source, backfill.number, backfill.lasts as u64];
+            request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
+            request.push(backfill.resets.into());
+        }
         let rules = (1u16..).zip(&call.charges).flat_map(|(nth_key, charge)| {
             charge.rules.iter().map(move |rule| (nth_key, rule, charge.tokens))
         });
@@ -62,6 +69,15 @@ impl Invocation {
                 Op::Renew(holder) => (4, holding(holder)),
                 Op::Refund(receipt) => (5, Some(receipt)),
             };
+            let owed = match call.action {
+                Action::Backfill(backfill) => backfill.tokens.get(nth),
+                _ => None,
+            };
+            let (op, tokens) = match owed {
+                Some(owed) if rule.kind.is_log() => (6, owed.len() as u64),
+                Some(owed) => (1, owed.iter().map(|(_, tokens)| tokens).sum()),
+                None => (op, tokens),
+            };
             request.extend(nth_key.to_le_bytes());
             request.extend([rule.kind as u8, op]);
             request.extend(rule.id.to_le_bytes());
@@ -73,6 +89,9 @@ impl Invocation {
                 rule.refill.period,
             ];
             request.extend(numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()));
+            for (left, tokens) in owed.filter(|_| rule.kind.is_log()).into_iter().flatten() {
+                request.extend([*left as f64, *tokens as f64].map(f64::to_le_bytes).as_flattened());
+            }
             if let Some(Receipt { at, usage }) = receipt {
                 request.extend((at as f64).to_le_bytes());
                 request
@@ -116,7 +135,7 @@ pub fn result(call: &Call, reply: Value) -> Option<Result<Outcomes, Failure>> {
 fn outcomes(call: &Call, reply: &[u8]) -> Option<Outcomes> {
     let rules = call.charges.iter().flat_map(|charge| charge.rules);
     let expected = match call.action {
-        Action::Reset | Action::Override(_) => 0,
+        Action::Reset | Action::Override(_) | Action::Backfill(_) => 0,
         _ => 64 * rules.clone().count(),
     };
     let read = |(packed, rule): (&[u8; 64], &Rule)| {
