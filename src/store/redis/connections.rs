@@ -134,7 +134,7 @@ impl Connections {
 
     /// Finds the slot's server anew, and connects to it. It is for a thread in the background.
     pub fn start_afresh(self: &Arc<Self>, slot: u16) -> Result<(), Failure> {
-        let mut sources = self.servers.seeds.clone();
+        let mut sources = self.seeds();
         if self.servers.topology == Topology::Cluster {
             let known: Vec<_> = self.routes.with(|routes| routes.nodes().cloned().collect());
             sources.retain(|seed| !known.contains(seed));
@@ -184,10 +184,18 @@ impl Connections {
         }
     }
 
+    /// The one that answered last comes first, so that a silent one costs no time-out.
+    fn seeds(&self) -> Vec<Address> {
+        let (mut seeds, last) =
+            (self.servers.seeds.clone(), self.routes.with(|it| it.source.clone()));
+        seeds.sort_by_key(|seed| Some(seed) != last.as_ref());
+        seeds
+    }
+
     fn discover_for_a_caller(self: &Arc<Self>) -> Result<(), Failure> {
         let (start, timeout) = (Instant::now(), self.connector.timeout());
-        let seeds = self.servers.seeds.iter().take_while(|_| start.elapsed() < DISCOVERY_TIMEOUT);
-        self.discover(seeds.map(|seed| (seed.clone(), timeout)), None)
+        let seeds = self.seeds().into_iter().take_while(|_| start.elapsed() < DISCOVERY_TIMEOUT);
+        self.discover(seeds.map(|seed| (seed, timeout)), None)
     }
 
     /// Asks `sources` in turn where the keys are, and waits for each as long as is given with it.

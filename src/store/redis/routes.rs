@@ -25,6 +25,7 @@ pub type Node = Arc<Address>;
 pub type Owners = Vec<(RangeInclusive<u16>, Node)>;
 
 pub struct Found {
+    source: Address,
     owners: Owners,
     /// A connection on which a sentinel tells of failovers.
     watch: Option<Link>,
@@ -32,6 +33,8 @@ pub struct Found {
 
 #[derive(Default)]
 pub struct Routes {
+    /// The server that told of them.
+    pub source: Option<Address>,
     nodes: Vec<Node>,
     /// For each slot, one more than its place in `nodes`. Empty if there is only one node.
     slots: Vec<u16>,
@@ -72,7 +75,7 @@ impl Routes {
     /// Starts anew, but for the connections to nodes that still have slots and are not in doubt.
     pub fn replace(&mut self, found: Found, in_doubt: Option<&Node>, now: Micros) -> Routes {
         let mut old = std::mem::take(self);
-        self.handshakes = old.handshakes;
+        (self.source, self.handshakes) = (Some(found.source), old.handshakes);
         self.watch(found.watch, now);
         found.owners.into_iter().for_each(|(slots, node)| self.assign(slots, &node));
         let is_sound = |node: &Node| self.nodes.contains(node) && Some(node) != in_doubt;
@@ -135,7 +138,8 @@ pub fn discover(
     topology: &Topology,
     source: &Address,
 ) -> Result<Found, Failure> {
-    let only = |node, watch| Ok(Found { owners: vec![(ALL_SLOTS, node)], watch });
+    let only =
+        |node, watch| Ok(Found { source: source.clone(), owners: vec![(ALL_SLOTS, node)], watch });
     match topology {
         Topology::Single => only(Arc::new(source.clone()), None),
         Topology::Sentinel(name) => {
@@ -163,7 +167,7 @@ pub fn discover(
                 reply.as_sequence().and_then(|ranges| ranges.iter().map(owner).collect());
             owners
                 .filter(|owners| !owners.is_empty())
-                .map(|owners| Found { owners, watch: None })
+                .map(|owners| Found { source: source.clone(), owners, watch: None })
                 .ok_or(Failure::Outage("it knows of no slots".into()))
         }
     }
