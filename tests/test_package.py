@@ -115,5 +115,5 @@ def test_rust_modules_use_only_the_layers_below_them():
 
 def test_rust_imports_none_of_our_python_and_the_core_knows_no_drop_in():
     assert [str(path) for path, code in rust_sources() if 'import("sluicegate' in code] == []
-    knowing = {path.as_posix() for path, code in rust_sources() if "compat" in code}
+    knowing = {path.as_posix() for path, code in rust_sources() if re.search(r"\bcompat", code)}
     assert {path for path in knowing if "/compat/" not in path} == {"python/mod.rs"}

@@ -199,9 +199,11 @@ def test_time_in_a_databases_queue_counts_towards_its_timeout(caplog):
     async def main():
         return await asyncio.gather(*map(call, range(500)))
 
+    before = time.process_time()
     admitted = sum(asyncio.run(main()))
-    # Two connections serve calls from the first one's start until the last one's time-out.
-    assert 2 <= admitted <= 2 * (starts[-1] - starts[0] + own.timeout) / 0.02 + 4
+    # Two connections serve until the last call's time-out, in which computing does not count.
+    seconds = starts[-1] - starts[0] + own.timeout + time.process_time() - before
+    assert 2 <= admitted <= min(2 * seconds / 0.02 + 4, 100)
     assert "calls queue for longer than its time-out" in caplog.text
     assert limiter.allow("later")  # The store itself has not been given up.
 
