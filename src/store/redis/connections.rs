@@ -174,10 +174,7 @@ impl Connections {
             Some(None) => {
                 let (this, timeout) = (self.clone(), self.connector.timeout());
                 let ask = move || {
-                    _ = this.discover(
-                        this.servers.seeds.iter().map(|seed| (seed.clone(), timeout)),
-                        None,
-                    )
+                    _ = this.discover(this.seeds().into_iter().map(|seed| (seed, timeout)), None)
                 };
                 _ = self.connector.threads().start(Box::new(ask), Duration::ZERO);
             }
