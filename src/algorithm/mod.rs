@@ -17,7 +17,7 @@ use crate::clock::{Micros, NEVER};
 use crate::decision::{Outcome, Receipt, Usage};
 use crate::rule::{Kind, MAX_AMOUNT, Rule};
 
-pub use log::{backfill as backfill_log, coarse, portable, shortcut};
+pub use log::{backfill as backfill_log, coarse, max_entries, portable, shortcut, slice};
 pub use slots::LEASE;
 pub use window::bounds as window_bounds;
 

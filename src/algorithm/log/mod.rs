@@ -35,13 +35,13 @@ fn slices(kind: Kind) -> usize {
     if kind == Kind::SlidingLog { 1000 } else { 60 }
 }
 
-fn slice(rule: &Rule) -> Micros {
+pub fn slice(rule: &Rule) -> Micros {
     (rule.span as u64).div_ceil(slices(rule.kind) as u64) as Micros
 }
 
 /// The margin above the number of slices spreads the cost of merging.
 #[inline(always)]
-fn max_entries(kind: Kind) -> usize {
+pub fn max_entries(kind: Kind) -> usize {
     slices(kind) + slices(kind) / 8
 }
 

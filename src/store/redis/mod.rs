@@ -148,15 +148,16 @@ impl Redis {
             if call.asking.is_some() {
                 cmd("ASKING").write_packed_command(&mut commands);
             }
-            let Invocation { keys, request, overrides, .. } = &invocations[call.nth];
-            let mut command = redis::Cmd::with_capacity(4 + 2 * keys.len(), 192 + request.len());
+            let Invocation { keys, calls, .. } = &invocations[call.nth];
+            let mut command =
+                redis::Cmd::with_capacity(3 + keys.len() + calls.len(), 256 * keys.len());
             let sends_script = call.needs_script && scripts_left > 0;
             scripts_left -= usize::from(sends_script);
             match sends_script {
                 true => command.arg("EVAL").arg(script::SOURCE),
                 false => command.arg("EVALSHA").arg(&self.script_hash),
             };
-            command.arg(keys.len()).arg(keys).arg(request).arg(overrides);
+            command.arg(keys.len()).arg(keys).arg(calls);
             command.write_packed_command(&mut commands);
         }
         let mut link = self.connections.link_to(node, io).await?;
@@ -223,12 +224,20 @@ fn unexpected_reply() -> Failure {
 impl Server for Redis {
     fn apply<'a>(&'a self, calls: &'a [Call], io: &'a Io) -> BoxFuture<'a, Results> {
         Box::pin(async move {
-            let invocations: Vec<_> =
-                calls.iter().map(|call| Invocation::new(&self.servers().prefix, call)).collect();
-            let replies = self.invoke(&invocations, io).await.into_iter().zip(calls);
-            replies
-                .map(|(reply, call)| script::result(call, reply?).ok_or_else(unexpected_reply)?)
-                .collect()
+            let groups = calls.chunks(if self.is_sharded() { 1 } else { script::MOST_CALLS });
+            let invocation = |calls| Invocation::new(&self.servers().prefix, calls);
+            let invocations: Vec<_> = groups.clone().map(invocation).collect();
+            let mut results = Vec::with_capacity(calls.len());
+            for (reply, calls) in self.invoke(&invocations, io).await.into_iter().zip(groups) {
+                let read = |reply| script::results(calls, reply).ok_or_else(unexpected_reply);
+                match reply.and_then(read) {
+                    Ok(own) => results.extend(
+                        own.into_iter().map(|result| result.map_err(|why| why.at(&self.name()))),
+                    ),
+                    Err(failure) => results.extend(calls.iter().map(|_| Err(failure.clone()))),
+                }
+            }
+            results
         })
     }
 
