@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
+import os
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -18,6 +21,19 @@ from sluicegate import Limiter, ManualClock
 
 RATE = "1000/second"
 CALLS = 2000
+
+
+@contextlib.contextmanager
+def on_one_core(url: str) -> Iterator[None]:
+    """Waking another core takes longer than the work on either side, and hides it."""
+    cores, server = os.sched_getaffinity(0), redis.Redis.from_url(url).info()["process_id"]
+    for process in (0, server):
+        os.sched_setaffinity(process, {max(cores)})
+    try:
+        yield
+    finally:
+        for process in (0, server):
+            os.sched_setaffinity(process, cores)
 
 
 def one_at_a_time(url: str) -> Iterator[Row]:
@@ -128,6 +144,55 @@ def nearly_full(url: str) -> Iterator[Row]:
     yield Row(work, took["day"] / 1000, "µs", "our `10/second`", took["second"] / 1000, 0.67)
 
 
+def full_and_empty(url: str) -> Iterator[Row]:
+    """Each call on the full log finds that an entry has expired, and adds one."""
+
+    def paced(name: str, seconds: float) -> Work:
+        clock = ManualClock()
+        limiter = Limiter("1000/minute", store=url, name=name, clock=clock, on_error="raise")
+
+        def call(_: str) -> None:
+            clock.advance(seconds)
+            assert limiter.allow()
+
+        return each(call, keys(1, CALLS))
+
+    took = race({"full": paced("full", 0.0606), "empty": paced("empty", 61)})
+    full, empty = took["full"] / 1000, took["empty"] / 1000
+    yield Row("`1000/minute`, nearly full", full, "µs", "an empty one", empty, 0.91)
+
+
+def own_cpu(entries: int, seconds: int, together: int) -> Row:
+    """The time in a script for each decision, on the server's own clock. Calls are paced so that a
+    log loses entries as fast as it gains them. Where ours go together, limits' are pipelined."""
+    pause, rate = 0.004, f"{entries + entries // 10 + 1}/{seconds} seconds"
+    turns = range(round(seconds / entries / pause))
+    groups = itertools.cycle([[f"{turn}:{nth}" for nth in range(together)] for turn in turns])
+    with redis_url() as our_url, redis_url() as their_url:
+        servers = [redis.Redis.from_url(url) for url in (our_url, their_url)]
+        limiter = Limiter(rate, store=our_url, name="cpu", on_error="raise")
+        script = limits.storage.RedisStorage(their_url).lua_acquire_moving_window
+        script_hash, amount = servers[1].script_load(script.script), limits.parse(rate).amount
+
+        def micros_for_each(rounds: int) -> list[float]:
+            for server in servers:
+                server.config_resetstat()
+            for group in itertools.islice(groups, rounds):
+                end, pipeline = time.monotonic() + pause, servers[1].pipeline(transaction=False)
+                for key in group:
+                    pipeline.evalsha(script_hash, 1, key, time.time(), amount, seconds, 1)
+                assert all(pipeline.execute()) and all(limiter.consume_many(group))
+                while time.monotonic() < end:
+                    pass
+            spent = [server.info("commandstats")["cmdstat_evalsha"]["usec"] for server in servers]
+            return [micros / rounds / together for micros in spent]
+
+        micros_for_each(round(1.2 * seconds / pause))
+        ours, theirs = map(min, zip(*(micros_for_each(125) for _ in range(10)), strict=True))
+    work = f"Redis's own CPU at {entries:,} entries" + f", {together} together" * (together > 1)
+    return Row(work, ours, "µs", "limits", theirs, 1.5 if together > 1 else 1)
+
+
 def cluster(shards: int) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         command = "redis-server --bind 127.0.0.1 --port {port} --cluster-enabled yes"
@@ -166,8 +231,13 @@ def cluster(shards: int) -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     with redis_url() as url:
-        yield from one_at_a_time(url)
+        with on_one_core(url):
+            yield from one_at_a_time(url)
+            yield from full_and_empty(url)
         yield from on_a_loop(url)
         yield from nearly_full(url)
+    for together in (1, 32):
+        yield own_cpu(entries=10, seconds=1, together=together)
+        yield own_cpu(entries=1000, seconds=4, together=together)
     yield from cluster(1)
     yield from cluster(3)

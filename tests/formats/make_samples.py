@@ -1,7 +1,7 @@
 """Writes a sample of a store's current format.
 
     python make_samples.py shared-N.zip, shared-N-busy.zip or shared-N-full.zip
-    python make_samples.py redis-N.json redis://an-empty-server
+    python make_samples.py redis-N.json or redis-N-busy.json redis://an-empty-server
     python make_samples.py database-N.json
 
 Each released format has its sample here, and every later release must open it whole. A format
@@ -79,7 +79,10 @@ def write_shared(sample):
 def write_redis(sample, url):
     import redis
 
-    fill(url)
+    if "busy" in sample:
+        be_busy(url, ManualClock(START))
+    else:
+        fill(url)
     client = redis.Redis.from_url(url)
     hashes = {
         key.decode(): {name.hex(): value.hex() for name, value in client.hgetall(key).items()}

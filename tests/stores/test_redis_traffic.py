@@ -1,15 +1,13 @@
 """How often the server is asked, and from where."""
 
 import asyncio
-import json
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import redis
 import uvloop
-from formats.make_samples import KEYS, RATES, START
 from support.servers import free_port
 from support.web import FastAPI, Flask, admitted, send, view
 
@@ -168,23 +166,36 @@ def test_late_refunds_agree_with_private_memory(redis_url, rate, algorithm):
     assert history(redis_url) == history(None)
 
 
-@pytest.mark.parametrize(("sample", "bobs_limit"), [("redis-1", 1), ("redis-1-overrides", 4)])
-def test_keys_of_format_1_open_whole(sample, bobs_limit, lasting):
-    server = lasting("redis")
-    server.admin.flushall()
-    for key, fields in json.loads(
-        (Path(__file__).parent / f"../formats/{sample}.json").read_text()
-    ).items():
-        server.admin.hset(
-            key,
-            mapping={bytes.fromhex(name): bytes.fromhex(value) for name, value in fields.items()},
-        )
-    for rate, algorithm in RATES:
-        limiter = Limiter(
-            rate, algorithm=algorithm, store=server.url, name="x", clock=ManualClock(START + 3)
-        )
-        assert [limiter.peek(1, key).remaining for key in KEYS] == [7] * len(KEYS)
-    assert Limiter("1/day", store=server.url, name="x").peek(1, "bob").limit == bobs_limit
+def test_calls_that_go_together_share_runs_of_the_script_and_keep_their_order(fleet):
+    server = fleet.start()
+    limiter = Limiter("2/hour", store=server.url, name="x", on_error="raise")
+    Limiter("2/hour", store=f"{server.url}?timeout=9", name="x").override(7, "1/hour")
+    server.admin.config_resetstat()
+    assert limiter.consume_many([*range(10, 50)] * 3) == [True] * 80 + [False] * 40
+    assert server.admin.info("commandstats")["cmdstat_evalsha"]["calls"] == 4
+    assert limiter.consume_many([6, 7, 8] * 2) == [True] * 4 + [False, True]
+
+
+def test_one_calls_error_does_not_spoil_those_that_went_with_it(fleet):
+    server = fleet.start()
+    limiter = Limiter("5/hour", store=server.url, name="x", on_error="deny")
+    limiter.allow("spoilt")
+    server.admin.set(*server.admin.keys(), "no hash")
+    assert limiter.consume_many(["before", "spoilt", "after"]) == [True, False, True]
+
+
+def test_a_call_on_a_long_log_touches_only_a_few_short_fields(fleet, clock):
+    server = fleet.start()
+    limiter = Limiter("1000/minute", store=server.url, name="x", clock=clock, on_error="raise")
+    for nth in range(3000):
+        if nth == 2000:
+            server.admin.config_resetstat()
+        clock.advance(0.0606)
+        assert limiter.allow()
+    stats = server.admin.info("commandstats")
+    assert stats["cmdstat_hget"]["calls"] < 2200 and stats["cmdstat_hset"]["calls"] == 1000
+    (key,) = server.admin.keys()
+    assert max(map(len, redis.Redis("127.0.0.1", server.port).hvals(key))) < 300
 
 
 @pytest.mark.parametrize("framework", [Flask, FastAPI])

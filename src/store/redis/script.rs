@@ -40,8 +40,6 @@ const VERSION_IN_NAMES: &str = "v1";
 const ANY_OVERRIDE: &str = "*";
 /// In place of a time: the step goes by the server's.
 const SERVER_TIME: f64 = f64::INFINITY;
-/// A busy log's expiry is looked at only once in this time.
-const TICK: Micros = SECOND / 20;
 /// A caller's clock may stand still while the server's runs on.
 const MARGIN_FOR_A_GIVEN_TIME: Micros = 60 * SECOND;
 
@@ -184,7 +182,7 @@ impl Step<'_> {
         // Leases are renewed in real time, whatever clock the limiter has.
         let step = Step { time: self.time.filter(|_| !is_slots), ..self };
         step.pack(packed, meter(rule.kind), name, rule.id, |packed| {
-            step.pack_numbers(packed, rule, tokens.min(MAX_AMOUNT + 1), room, ceiling);
+            put_numbers(packed, rule, tokens.min(MAX_AMOUNT + 1), room, ceiling);
             match op {
                 Op::Hold(holder) | Op::Renew(holder) => put(packed, [holder as f64]),
                 Op::Refund(Receipt { usage, .. }) if is_slots => {
@@ -211,41 +209,9 @@ impl Step<'_> {
         }
         if !entries.is_empty() {
             self.pack(packed, meter(rule.kind), "insert", rule.id, |packed| {
-                self.pack_numbers(packed, rule, entries.len() as u64, None, Some(MAX_AMOUNT));
+                put_numbers(packed, rule, entries.len() as u64, None, Some(MAX_AMOUNT));
                 entries.iter().for_each(|entry| put(packed, *entry));
             });
-        }
-    }
-
-    /// The numbers that every meter reads, and then those of this rule's.
-    fn pack_numbers(
-        self,
-        packed: &mut Vec<u8>,
-        rule: &Rule,
-        tokens: u64,
-        room: Option<u64>,
-        ceiling: Option<u64>,
-    ) {
-        let room = room.map_or(f64::INFINITY, |room| room as f64);
-        let ceiling = ceiling.map_or(-1.0, |ceiling| ceiling as f64);
-        put(packed, [rule.span as f64, tokens as f64, room, ceiling]);
-        match rule.kind {
-            Kind::SlidingLog | Kind::SlidingCounter => {
-                let (slice, most) = (algorithm::slice(rule), algorithm::max_entries(rule.kind));
-                let tick = self.time.map_or(TICK, |_| 1);
-                put(packed, [slice as f64, most as f64, tick as f64]);
-            }
-            Kind::TokenBucket | Kind::LeakyBucket => {
-                let is_leaky = f64::from(rule.kind == Kind::LeakyBucket);
-                put(packed, [rule.refill.tokens as f64, rule.refill.period as f64, is_leaky]);
-            }
-            Kind::WeightedCounter => put(packed, [0.0]),
-            Kind::FlooredCounter => put(packed, [(rule.span - 1) as f64]),
-            Kind::FixedWindow => put_text(packed, "epoch"),
-            Kind::Calendar => put_text(packed, "calendar"),
-            Kind::CalendarMonths => put_text(packed, "months"),
-            Kind::HitCounter => put_text(packed, "first hit"),
-            Kind::Concurrent => {}
         }
     }
 
@@ -269,6 +235,36 @@ impl Step<'_> {
         pack_rest(packed);
         let length = (packed.len() - start) as u32;
         packed[start - 4..start].copy_from_slice(&length.to_le_bytes());
+    }
+}
+
+/// The numbers that every meter reads, and then those of this rule's.
+fn put_numbers(
+    packed: &mut Vec<u8>,
+    rule: &Rule,
+    tokens: u64,
+    room: Option<u64>,
+    ceiling: Option<u64>,
+) {
+    let room = room.map_or(f64::INFINITY, |room| room as f64);
+    let ceiling = ceiling.map_or(-1.0, |ceiling| ceiling as f64);
+    put(packed, [rule.span as f64, tokens as f64, room, ceiling]);
+    match rule.kind {
+        Kind::SlidingLog | Kind::SlidingCounter => {
+            let (slice, most) = (algorithm::slice(rule), algorithm::max_entries(rule.kind));
+            put(packed, [slice as f64, most as f64]);
+        }
+        Kind::TokenBucket | Kind::LeakyBucket => {
+            let is_leaky = f64::from(rule.kind == Kind::LeakyBucket);
+            put(packed, [rule.refill.tokens as f64, rule.refill.period as f64, is_leaky]);
+        }
+        Kind::WeightedCounter => put(packed, [0.0]),
+        Kind::FlooredCounter => put(packed, [(rule.span - 1) as f64]),
+        Kind::FixedWindow => put_text(packed, "epoch"),
+        Kind::Calendar => put_text(packed, "calendar"),
+        Kind::CalendarMonths => put_text(packed, "months"),
+        Kind::HitCounter => put_text(packed, "first hit"),
+        Kind::Concurrent => {}
     }
 }
 

@@ -4,7 +4,7 @@ local pack, unpack, spread = struct.pack, struct.unpack, unpack
 local FORMAT_1_BYTES, NO_ENTRY, MINUTE = 48, 2 ^ 53, 60e6
 
 return function(log)
-  return function(op, call, place, state, now, key, id)
+  return function(op, call, place, state, now, key, id, is_given)
     local span = unpack('<d', call, place)
     local newest, _, _, _, first_time = unpack('<ddddd', state)
     local flat_until = #state == FORMAT_1_BYTES and now + span + MINUTE or unpack('<d', state, 49)
@@ -12,7 +12,7 @@ return function(log)
 
     local function step(older)
       local head = state:sub(1, 40) .. pack('<d', #older / 16 + 1) .. older .. state:sub(1, 16)
-      return log(op, call, place, head, now, key, id, is_flat)
+      return log(op, call, place, head, now, key, id, is_given, is_flat)
     end
 
     local function state_of(head)

@@ -1,14 +1,14 @@
--- Makes a key last for at least `duration`. The margin spares a busy key most of these writes.
+-- Makes a key last for `duration` from any moment in the server's current half second. A busy key
+-- then has its expiry written only once in each.
 return function(key, override, server_time, duration)
-  local MARGIN_MS, ms = 450, duration / 1000 + 1
+  local HALF_SECOND = 500
+  local ms, now_ms = duration / 1000 + 1 + HALF_SECOND, (server_time or 0) / 1000
+  local enough = ms - (server_time and now_ms % HALF_SECOND or HALF_SECOND)
   if override == '' then
-    if redis.call('PTTL', key) < ms then
-      redis.call('PEXPIRE', key, string.format('%d', ms + MARGIN_MS))
+    if redis.call('PTTL', key) < enough then
+      redis.call('PEXPIRE', key, string.format('%d', ms))
     end
-  else
-    local needed_until = math.floor(server_time / 1000 + ms)
-    if tonumber(redis.call('HGET', key, 'until')) < needed_until then
-      redis.call('HSET', key, 'until', needed_until + MARGIN_MS)
-    end
+  elseif redis.call('HGET', key, 'until') - now_ms < enough then
+    redis.call('HSET', key, 'until', math.floor(now_ms + ms))
   end
 end

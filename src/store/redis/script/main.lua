@@ -10,7 +10,7 @@
 --   field          value
 --   <rule id>      The rule's state. For a log that is its head, and for any other kind it is the
 --                  words that src/algorithm keeps.
---   <rule id>/<n>  A page: eight entries of a long log. <n> is one byte.
+--   <rule id>/<n>  A page: six entries of a long log. <n> is one byte.
 --   <rule id>+     The entries of a flat log, all but the newest.
 --   rate           The override's text, if there is one. Such a key is kept for ages.
 --   until          With an override, when the key would have expired, in decimal milliseconds.
@@ -55,10 +55,10 @@
 -- needs, and it calls kinds and operations by strings, which cost nothing.
 
 -- The meter of a log. It may return, last, a list of further fields and values to write.
-local function log(op, call, place, head, now, key, id, is_flat)
-  local WRAP, FIRST_ENTRY, MOST_BYTES_IN_HEAD = 2 ^ 52, 49, 16 * 16
+local function log(op, call, place, head, now, key, id, is_given, is_flat)
+  local WRAP, HALF_SECOND, FIRST_ENTRY, TWO_PAGES = 2 ^ 52, 500e3, 49, 12 * 16
   local pack, unpack = struct.pack, struct.unpack
-  local span, tokens, room, ceiling, slice, most_entries, tick, details = unpack('<ddddddd', call, place)
+  local span, tokens, room, ceiling, slice, most_entries, details = unpack('<dddddd', call, place)
 
   -- The live entries are `entries` from byte `from` on, which spares copying them.
   local cutoff, entries, from = now - span, head, FIRST_ENTRY
@@ -98,8 +98,8 @@ local function log(op, call, place, head, now, key, id, is_flat)
   -- If the log changes, `older` is all of its entries but the newest.
   local older, is_kept = has_moved and entries:sub(from, -17), false
   if op == 'take' and used <= ceiling then
-    -- A write keeps the key for a tick longer, so that the others in that tick need not.
-    is_kept = now - newest < now % tick and used > 0 and not has_moved and not is_flat
+    -- An earlier write in this half second of the server's has kept the key for long enough.
+    is_kept = now - newest < now % HALF_SECOND and used > 0 and not (is_given or has_moved or is_flat)
     if count == 0 or used > 0 and now - newest > merging * (now % slice) then
       older, count = entries:sub(from), count + 1
     else
@@ -125,11 +125,11 @@ local function log(op, call, place, head, now, key, id, is_flat)
     older = import('edits').merge(key, id, older, slice)
     count, merging = #older / 16 + 1, 1
   end
-  if #older > MOST_BYTES_IN_HEAD and not is_flat then
+  if #older > TWO_PAGES and not is_flat then
     older, pages = import('new_pages')(key, id, older)
   end
   head = pack('<ddddddc0dd', newest, total, expired, merging, 2 ^ 53, count, older, newest, total)
-  return retry_after == 0, outcome, head, not is_kept and reset_after + tick, pages
+  return retry_after == 0, outcome, head, not is_kept and reset_after, pages
 end
 
 -- It is read once, and only if a call needs it.
@@ -166,7 +166,7 @@ local function run(call, place, all_fit, only_peeks, last_key, override)
     step = import('flat')(log)
   end
   local fits, outcomes, new_state, keep_for, pages =
-    step(only_peeks and 'peek' or op, call, numbers, state, is_given and time or server_time, key, id)
+    step(only_peeks and 'peek' or op, call, numbers, state, is_given and time or server_time, key, id, is_given)
   all_fit = all_fit and fits
 
   if next_place <= #call then

@@ -1,11 +1,11 @@
 -- Moves whole pages out of a log's entries, after those that it has. It returns the entries that
 -- are left, and the fields and values to write.
 return function(key, id, entries)
-  local MARKER, PAGE_BYTES = '~~pages~', 8 * 16
-  local place, first, pages, size, _ = entries:find(MARKER, 1, true), 0, 0, 0
+  local MARKER, PAGE_BYTES = '~~pages~', 6 * 16
+  local place, first, pages, size = entries:find(MARKER, 1, true), 0, 0, 0
   local from = place and place + 16 or 1 + PAGE_BYTES
   if place then
-    _, first, pages, size = struct.unpack('<c8HHI4', entries, place)
+    first, pages, size = struct.unpack('<HHI4', entries, place + 8)
   end
   local needed = pages + (#entries + 1 - from) / PAGE_BYTES
   if needed >= size + 1 and first > 0 then
