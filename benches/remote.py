@@ -167,25 +167,31 @@ def own_cpu(entries: int, seconds: int, together: int) -> Row:
     log loses entries as fast as it gains them. Where ours go together, limits' are pipelined."""
     pause, rate = 0.004, f"{entries + entries // 10 + 1}/{seconds} seconds"
     turns = range(round(seconds / entries / pause))
-    groups = itertools.cycle([[f"{turn}:{nth}" for nth in range(together)] for turn in turns])
+    width = max(together, 8)
+    groups = itertools.cycle([[f"{turn}:{nth}" for nth in range(width)] for turn in turns])
     with redis_url() as our_url, redis_url() as their_url:
         servers = [redis.Redis.from_url(url) for url in (our_url, their_url)]
         limiter = Limiter(rate, store=our_url, name="cpu", on_error="raise")
         script = limits.storage.RedisStorage(their_url).lua_acquire_moving_window
         script_hash, amount = servers[1].script_load(script.script), limits.parse(rate).amount
 
+        def hit_each(batch: tuple[str, ...]) -> list[int | None]:
+            pipeline = servers[1].pipeline(transaction=False)
+            for key in batch:
+                pipeline.evalsha(script_hash, 1, key, time.time(), amount, seconds, 1)
+            return pipeline.execute()
+
         def micros_for_each(rounds: int) -> list[float]:
             for server in servers:
                 server.config_resetstat()
             for group in itertools.islice(groups, rounds):
-                end, pipeline = time.monotonic() + pause, servers[1].pipeline(transaction=False)
-                for key in group:
-                    pipeline.evalsha(script_hash, 1, key, time.time(), amount, seconds, 1)
-                assert all(pipeline.execute()) and all(limiter.consume_many(group))
+                end, batches = time.monotonic() + pause, [*itertools.batched(group, together, strict=True)]
+                assert all(all(hit_each(batch)) for batch in batches)
+                assert all(all(limiter.consume_many(batch)) for batch in batches)
                 while time.monotonic() < end:
                     pass
             spent = [server.info("commandstats")["cmdstat_evalsha"]["usec"] for server in servers]
-            return [micros / rounds / together for micros in spent]
+            return [micros / rounds / width for micros in spent]
 
         micros_for_each(round(1.2 * seconds / pause))
         ours, theirs = map(min, zip(*(micros_for_each(125) for _ in range(10)), strict=True))

@@ -1,6 +1,7 @@
 """What the script keeps in Redis: earlier formats, long logs, expiry and backfills."""
 
 import codecs
+import contextlib
 import json
 import random
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import redis
 from formats.make_samples import BUSY, KEYS, RATES, START, be_busy
+from support.redis_servers import Proxy
 from support.servers import wait_for
 
 from sluicegate import Limiter, ManualClock
@@ -179,20 +181,20 @@ def test_what_was_admitted_in_an_outage_is_added(make, clock, outage, rate, algo
     assert [limiter.peek().remaining for _ in range(3)] == [5] * 3
 
 
-def test_a_backfill_goes_among_a_logs_entries_at_its_age(make, clock, outage):
-    limiter = make("100/minute", on_error="local")
-    expected = make("100/minute", store="memory://")
-
-    def spend(calls):
-        for _ in range(calls):
+def test_a_backfill_goes_among_a_logs_entries_at_its_age(server, make, clock):
+    with contextlib.closing(Proxy(server.port)) as proxy:
+        cut_off = make("100/minute", store=proxy.url, on_error="local")
+        other, expected = make("100/minute"), make("100/minute", store="memory://")
+        proxy.on_reply = "hang up"
+        assert cut_off.peek().degraded
+        # A fallback notes tokens as one if they come within a sixteenth of the span.
+        for limiter in [other] * 20 + [cut_off, other, other, other] * 3:
+            clock.advance(1.5)
             assert limiter.allow() and expected.allow()
-            clock.advance(1)
-
-    spend(30)
-    outage(limiter, lambda: (spend(1), clock.advance(10)))
-    spend(10)
+        proxy.on_reply = "pass"
+        wait_for(lambda: not cut_off.peek().degraded)
     for cost in range(60, 101):
-        assert limiter.peek(cost) == expected.peek(cost)
+        assert other.peek(cost) == expected.peek(cost)
 
 
 def commands_with(monitor, word):
