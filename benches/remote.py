@@ -185,7 +185,10 @@ def own_cpu(entries: int, seconds: int, together: int) -> Row:
             for server in servers:
                 server.config_resetstat()
             for group in itertools.islice(groups, rounds):
-                end, batches = time.monotonic() + pause, [*itertools.batched(group, together, strict=True)]
+                end, batches = (
+                    time.monotonic() + pause,
+                    [*itertools.batched(group, together, strict=True)],
+                )
                 assert all(all(hit_each(batch)) for batch in batches)
                 assert all(all(limiter.consume_many(batch)) for batch in batches)
                 while time.monotonic() < end:

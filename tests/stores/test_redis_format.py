@@ -188,7 +188,7 @@ def test_a_backfill_goes_among_a_logs_entries_at_its_age(server, make, clock):
         proxy.on_reply = "hang up"
         assert cut_off.peek().degraded
         # A fallback notes tokens as one if they come within a sixteenth of the span.
-        for limiter in [other] * 20 + [cut_off, other, other, other] * 3:
+        for limiter in [other] * 20 + [other, other, other, cut_off] * 3:
             clock.advance(1.5)
             assert limiter.allow() and expected.allow()
         proxy.on_reply = "pass"
