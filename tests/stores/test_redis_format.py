@@ -79,7 +79,7 @@ def test_long_logs_of_each_format_go_on_as_if_never_stored(server, make, clock, 
 
 
 def flat_logs(server):
-    fields = [(key, name) for key in server.raw.keys() for name in server.raw.hkeys(key)]
+    fields = [(key, name) for key in server.raw.scan_iter() for name in server.raw.hkeys(key)]
     return [(key, name) for key, name in fields if name[8:] == b"+"]
 
 
@@ -227,6 +227,6 @@ def test_a_backfill_that_comes_again_is_ignored_even_after_a_reset(server, make,
     assert limiter.allow() and left_after_sending_again() == 6
     limiter.reset()
     assert left_after_sending_again() == 10
-    assert all(0 < server.raw.ttl(key) < 3 * 86400 for key in server.raw.keys())
+    assert all(0 < server.raw.ttl(key) < 3 * 86400 for key in server.raw.scan_iter())
     server.raw.flushall()
     assert left_after_sending_again() == 7

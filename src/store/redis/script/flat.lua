@@ -1,7 +1,12 @@
 -- Makes the meter of a log into one for a flat log, as format 1 has it.
 
 local pack, unpack, spread = struct.pack, struct.unpack, unpack
-local FORMAT_1_BYTES, NO_ENTRY, MINUTE = 48, 2 ^ 53, 60e6
+local FORMAT_1_BYTES, FIRST_ENTRY, NO_ENTRY, MINUTE = 48, 49, 2 ^ 53, 60e6
+local NO_OLDER = pack('<dd', NO_ENTRY, 0)
+
+local function count_of(head)
+  return (#head - FORMAT_1_BYTES) / 16
+end
 
 return function(log)
   return function(op, call, place, state, now, key, id, is_given)
@@ -16,7 +21,7 @@ return function(log)
     end
 
     local function state_of(head)
-      local first = #head > 64 and head:sub(49, 64) or pack('<dd', NO_ENTRY, 0)
+      local first = count_of(head) > 1 and head:sub(FIRST_ENTRY, FIRST_ENTRY + 15) or NO_OLDER
       return head:sub(1, 32) .. first .. pack('<d', flat_until)
     end
 
@@ -24,16 +29,17 @@ return function(log)
     local has_older, only_ends_matter = first_time ~= NO_ENTRY, op == 'take' or op == 'peek'
     if is_flat and has_older and only_ends_matter and first_time > now - span and newest <= now then
       local fits, outcome, head, keep_for = step(state:sub(33, 48))
-      if fits and (not head or #head == 80) then
+      if fits and (not head or count_of(head) == 2) then
         return fits, outcome, head and state_of(head), keep_for
       end
     end
 
-    local fits, outcome, head, keep_for, pages = step(has_older and redis.call('HGET', key, id .. '+') or '')
+    local older = has_older and redis.call('HGET', key, id .. '+') or ''
+    local fits, outcome, head, keep_for, pages = step(older)
     if not head then
       return fits, outcome
     elseif is_flat then
-      return fits, outcome, state_of(head), keep_for, { id .. '+', head:sub(49, -17) }
+      return fits, outcome, state_of(head), keep_for, { id .. '+', head:sub(FIRST_ENTRY, -17) }
     end
     return fits, outcome, head, keep_for, { id .. '+', '', spread(pages or {}) }
   end

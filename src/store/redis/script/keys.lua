@@ -33,7 +33,8 @@ end
 -- Empty text ends the override.
 function keys.override(key, override, now, text)
   local now_ms = math.floor(now / 1000)
-  local expiry_ms = override ~= '' and redis.call('HGET', key, 'until') or now_ms + redis.call('PTTL', key)
+  local expiry_ms = override ~= '' and redis.call('HGET', key, 'until')
+    or now_ms + redis.call('PTTL', key)
   if text ~= '' then
     write_override(key, text, expiry_ms)
   elseif override ~= '' then

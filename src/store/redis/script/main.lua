@@ -54,7 +54,8 @@
 -- one captures, and each byte of a new string takes time. So this file has only what a usual call
 -- needs, and it calls kinds and operations by strings, which cost nothing.
 
--- The meter of a log. It may return, last, a list of further fields and values to write.
+-- The meter of a log. It gives no time to keep the key if that has been seen to, and it may return,
+-- last, a list of further fields and values to write. With `is_flat` it makes no pages.
 local function log(op, call, place, head, now, key, id, is_given, is_flat)
   local WRAP, HALF_SECOND, FIRST_ENTRY, TWO_PAGES = 2 ^ 52, 500e3, 49, 12 * 16
   local pack, unpack = struct.pack, struct.unpack
@@ -99,7 +100,8 @@ local function log(op, call, place, head, now, key, id, is_given, is_flat)
   local older, is_kept = has_moved and entries:sub(from, -17), false
   if op == 'take' and used <= ceiling then
     -- An earlier write in this half second of the server's has kept the key for long enough.
-    is_kept = now - newest < now % HALF_SECOND and used > 0 and not (is_given or has_moved or is_flat)
+    is_kept = now - newest < now % HALF_SECOND and used > 0
+      and not (is_given or has_moved or is_flat)
     if count == 0 or used > 0 and now - newest > merging * (now % slice) then
       older, count = entries:sub(from), count + 1
     else
@@ -115,7 +117,8 @@ local function log(op, call, place, head, now, key, id, is_given, is_flat)
 
   used = (total - expired) % WRAP
   local reset_after = used > 0 and newest - cutoff or 0
-  local outcome = pack('<ddddd', now, used, retry_after, reset_after, used > 0 and oldest - cutoff or 0)
+  local oldest_expires_in = used > 0 and oldest - cutoff or 0
+  local outcome = pack('<ddddd', now, used, retry_after, reset_after, oldest_expires_in)
   if not older then
     return retry_after == 0, outcome
   end
@@ -135,9 +138,9 @@ end
 -- It is read once, and only if a call needs it.
 local server_time
 
--- Runs a call's steps from `place` on, and returns their outcomes and whether all fit. Each state is
--- written only on the way back from the later steps, since nothing would undo a write. If a key's
--- override is not the one that the call went by, it returns just the override of each of KEYS.
+-- Runs a call's steps from `place` on, and returns their outcomes and whether all fit. Each state
+-- is written only on the way back from the later steps, since nothing would undo a write. If a
+-- key's override is not the one that the call went by, it returns just the overrides of KEYS.
 local function run(call, place, all_fit, only_peeks, last_key, override)
   local SHORTEST_HEAD, MARGIN_FOR_A_GIVEN_TIME = 64, 60e6
   local nth_key, expected_override, is_joint, time, meter, op, id, length, numbers =
@@ -155,7 +158,8 @@ local function run(call, place, all_fit, only_peeks, last_key, override)
     server_time = clock[1] * 1e6 + clock[2]
   end
   if meter == 'key' then
-    local goes_on = import('keys')[op](key, override, server_time, call:sub(numbers, next_place - 1))
+    local details = call:sub(numbers, next_place - 1)
+    local goes_on = import('keys')[op](key, override, server_time, details)
     return goes_on and next_place <= #call and run(call, next_place, true) or '', true
   end
 
@@ -165,8 +169,9 @@ local function run(call, place, all_fit, only_peeks, last_key, override)
   elseif state and #state < SHORTEST_HEAD then
     step = import('flat')(log)
   end
+  local now = is_given and time or server_time
   local fits, outcomes, new_state, keep_for, pages =
-    step(only_peeks and 'peek' or op, call, numbers, state, is_given and time or server_time, key, id, is_given)
+    step(only_peeks and 'peek' or op, call, numbers, state, now, key, id, is_given)
   all_fit = all_fit and fits
 
   if next_place <= #call then
@@ -188,7 +193,8 @@ local function run(call, place, all_fit, only_peeks, last_key, override)
   end
   if new_state and keep_for then
     -- A caller's clock may stand still while the server's runs on.
-    import('keep')(key, override, server_time, keep_for + (is_given and MARGIN_FOR_A_GIVEN_TIME or 0))
+    local margin = is_given and MARGIN_FOR_A_GIVEN_TIME or 0
+    import('keep')(key, override, server_time, keep_for + margin)
   end
   return outcomes, all_fit
 end

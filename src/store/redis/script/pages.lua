@@ -12,7 +12,8 @@ local function split(entries)
     return '', { count = 0 }, entries
   end
   local _, first, count, size = struct.unpack(MARKER_FORMAT, entries, place)
-  return entries:sub(1, place - 1), { first = first, count = count, size = size }, entries:sub(place + 16)
+  local ring = { first = first, count = count, size = size }
+  return entries:sub(1, place - 1), ring, entries:sub(place + 16)
 end
 
 local function read(key, id, ring, nth)
@@ -72,12 +73,17 @@ end
 function pages.gather(key, id, entries, since)
   local front, ring, back = split(entries)
   local parts = { back }
-  while ring.count > 0 and not (since and #parts[1] > 16 and struct.unpack('<d', parts[1]) < since) do
+  local function is_enough(earliest)
+    return since and #earliest > 16 and struct.unpack('<d', earliest) < since
+  end
+  while ring.count > 0 and not is_enough(parts[1]) do
     ring.count = ring.count - 1
     table.insert(parts, 1, read(key, id, ring, ring.count))
   end
-  local marker = ring.count > 0 and struct.pack(MARKER_FORMAT, MARKER, ring.first, ring.count, ring.size)
-  return front .. (marker or '') .. table.concat(parts)
+  if ring.count > 0 then
+    front = front .. struct.pack(MARKER_FORMAT, MARKER, ring.first, ring.count, ring.size)
+  end
+  return front .. table.concat(parts)
 end
 
 return pages

@@ -1,4 +1,4 @@
--- The meter of weighted counters. Rounding may drop `slack` spanths of a token.
+-- The meter of weighted counters. Rounding may drop up to `slack` / `span` of a token.
 
 local pack, unpack = struct.pack, struct.unpack
 local divide = import('divide')
