@@ -4,13 +4,12 @@
 -- Format 1: a key is a hash. A rule's id is the field for its state, and a log's older entries are
 -- in the field of that id and "+". Values are little-endian doubles, whole and below 2^53.
 -- An override's text is in the field "rate". It keeps the key for ages, and "until" is then the
--- time in milliseconds at which the key would have expired. The field "backfills" has each
--- machine's last backfill: its source, its number, and until when that is remembered.
+-- time in milliseconds at which the key would have expired.
 
 local floor, min, max, fmod = math.floor, math.min, math.max, math.fmod
 local pack, unpack = struct.pack, struct.unpack
-local RESET, PROBE, OVERRIDE, BACKFILL = 1, 2, 3, 4
-local OWE, TAKE, HOLD, RENEW, REFUND, INSERT = 1, 2, 3, 4, 5, 6
+local RESET, PROBE, OVERRIDE = 1, 2, 3
+local OWE, TAKE, HOLD, RENEW, REFUND = 1, 2, 3, 4, 5
 local EXACT, LONGEST, DAY = 2 ^ 53, 2 ^ 60, 86400e6
 
 local request = ARGV[1]
@@ -43,58 +42,14 @@ for nth, key in ipairs(KEYS) do
   overrides[nth] = redis.call('HGET', key, 'rate') or ''
   is_out_of_date = is_out_of_date or overrides[nth] ~= (ARGV[1 + nth] or overrides[nth])
 end
-local function keep(nth, ms)
-  local key, override = KEYS[nth], overrides[nth]
-  if ms_left(key, override ~= '') >= ms then
-    -- It lasts long enough.
-  elseif override == '' then
-    redis.call('PEXPIRE', key, string.format('%d', ms + 500))
-  else
-    keep_override(key, override, ms + 500)
-  end
-end
-local function keep_backfills(nth, backfills)
-  local time, live, last = server_time(), '', 0
-  for place = 1, #backfills, 24 do
-    local ends = unpack('<d', backfills, place + 16)
-    if ends > time then
-      live, last = live .. backfills:sub(place, place + 23), max(last, ends)
-    end
-  end
-  if live ~= '' then
-    redis.call('HSET', KEYS[nth], 'backfills', live)
-    keep(nth, floor((last - time) / 1000) + 1)
-  end
-end
-local function reset(nth)
-  local backfills = redis.call('HGET', KEYS[nth], 'backfills') or ''
-  redis.call('DEL', KEYS[nth])
-  if overrides[nth] ~= '' then
-    keep_override(KEYS[nth], overrides[nth], 0)
-  end
-  keep_backfills(nth, backfills)
-end
 if action == RESET then
-  for nth in ipairs(KEYS) do
-    reset(nth)
+  for nth, key in ipairs(KEYS) do
+    redis.call('DEL', key)
+    if overrides[nth] ~= '' then
+      keep_override(key, overrides[nth], 0)
+    end
   end
   return ''
-elseif action == BACKFILL then
-  local source, number, lasts, resets
-  source, number, lasts, resets, cursor = unpack('<dddB', request, cursor)
-  local stored, others, time = redis.call('HGET', KEYS[1], 'backfills') or '', '', server_time()
-  for place = 1, #stored, 24 do
-    local other, last, ends = unpack('<ddd', stored, place)
-    if other ~= source then
-      others = others .. stored:sub(place, place + 23)
-    elseif last >= number and ends > time then
-      return ''
-    end
-  end
-  keep_backfills(1, others .. pack('<ddd', source, number, time + lasts + 1e6 + is_given * 59e6))
-  if resets == 1 then
-    reset(1)
-  end
 elseif action == OVERRIDE then
   local left = ms_left(KEYS[1], overrides[1] ~= '')
   if ARGV[2] ~= '' then
@@ -320,46 +275,6 @@ local function log(kind, span, state, key, field)
     local live = search(now - span, -1)
     expired, older = unpack('<d', older, live - 8), older:sub(live)
   end
-  local slice = math.ceil(span / slices)
-  local function merge_if_full()
-    if older and #older / 16 >= slices + floor(slices / 8) then
-      local kept, slice_end = {}, -EXACT
-      for place = 1, #older, 16 do
-        local time = unpack('<d', older, place)
-        kept[time < slice_end and #kept or #kept + 1] = older:sub(place, place + 15)
-        slice_end = time - into(time, slice) + slice
-      end
-      older, merging = table.concat(kept), 1
-    end
-  end
-  local function insert(owed)
-    read()
-    local all, before, counts, times = older .. pack('<dd', newest, total), expired, {}, {}
-    local function add(time, tokens)
-      if tokens > 0 and time > now - span then
-        times[#times + 1] = not counts[time] and time or nil
-        counts[time] = (counts[time] or 0) + tokens
-      end
-    end
-    for place = 1, #all, 16 do
-      local time, sum = unpack('<dd', all, place)
-      add(time, (sum - before) % WRAP)
-      before = sum
-    end
-    for place = 1, #owed, 16 do
-      local left, tokens = unpack('<dd', owed, place)
-      add(now - max(span - left, 0), tokens)
-    end
-    table.sort(times)
-    local parts = {}
-    total = expired
-    for nth, time in ipairs(times) do
-      newest, total = time, (total + counts[time]) % WRAP
-      parts[nth] = pack('<dd', newest, total)
-    end
-    older = table.concat(parts):sub(1, -17)
-    merge_if_full()
-  end
   return (total - expired) % WRAP, function(level)
     if level == 0 then
       return newest + span - now
@@ -369,23 +284,26 @@ local function log(kind, span, state, key, field)
     local place = search(EXACT, level)
     return (place < #older and unpack('<d', older, place) or newest) + span - now
   end, function(tokens, at)
-    if type(at) == 'string' then
-      insert(at)
-    elseif not at then
+    if not at then
+      local slice = math.ceil(span / slices)
       if now - newest > merging * into(now, slice) and total ~= expired then
         read()
         older = older .. pack('<dd', newest, total)
       end
       newest, total = now, (total + tokens) % WRAP
-      merge_if_full()
+      if older and #older / 16 >= slices + floor(slices / 8) then
+        local kept, slice_end = {}, -EXACT
+        for place = 1, #older, 16 do
+          local time = unpack('<d', older, place)
+          kept[time < slice_end and #kept or #kept + 1] = older:sub(place, place + 15)
+          slice_end = time - into(time, slice) + slice
+        end
+        older, merging = table.concat(kept), 1
+      end
     elseif at > now - span then
       local holder = search(at - 1, -1)
       local before = holder > 1 and unpack('<d', older, holder - 8) or expired
-      local held = ((holder < #older and unpack('<d', older, holder + 8) or total) - before) % WRAP
-      tokens = min(tokens, held)
-      if tokens == held then
-        older = older:sub(1, holder - 1) .. older:sub(holder + 16)
-      end
+      tokens = min(tokens, ((holder < #older and unpack('<d', older, holder + 8) or total) - before) % WRAP)
       lower(holder, 0, tokens)
       total = (total - tokens) % WRAP
       while older ~= '' and unpack('<d', older, #older - 7) == total do
@@ -425,7 +343,7 @@ local function slots(state, holder)
     return used + count
   end, function()
     others[#others + 1] = held > 0 and pack('<ddd', holder, held, lease_end) or nil
-    return holder or 0, held, 0, LEASE, pack('<d', now) .. table.concat(others)
+    return holder or 0, 0, 0, LEASE, pack('<d', now) .. table.concat(others)
   end
 end
 
@@ -434,9 +352,7 @@ local layers, all_fit = {}, true
 while cursor <= #request do
   local nth_key, kind, op, id, tokens, limit, span, rate, period, at, mark1, mark2, mark3
   nth_key, kind, op, id, tokens, limit, span, rate, period, cursor = unpack('<HBBc8ddddd', request, cursor)
-  if op == INSERT then
-    at, cursor = request:sub(cursor, cursor + 16 * tokens - 1), cursor + 16 * tokens
-  elseif op >= HOLD then
+  if op >= HOLD then
     at, mark1, mark2, mark3, cursor = unpack('<dddd', request, cursor)
   end
   local key = KEYS[nth_key]
@@ -460,7 +376,7 @@ while cursor <= #request do
     if tokens > 0 and (takes or (op == OWE and used <= 1e15)) then
       delay = (takes and kind == 6 and used > 0) and time_to(0) or 0
       used, changed = change(tokens, at), true
-    elseif op >= RENEW and (used > 0 or op ~= REFUND and tokens > 0) then
+    elseif op >= RENEW and used > 0 then
       used, changed = change(tokens, at, mark1, mark2, mark3), true
     end
     local reset_after = used > 0 and time_to(0) or 0
@@ -472,7 +388,15 @@ while cursor <= #request do
         redis.call('HSET', key, id, state)
       end
       -- The margin spares a busy key most of these writes. A caller's clock may stand still.
-      keep(nth_key, floor(max(keep_for, reset_after) / 1000) + 1 + is_given * 60000)
+      local keep_ms = floor(max(keep_for, reset_after) / 1000) + 1 + is_given * 60000
+      local override = overrides[nth_key]
+      if ms_left(key, override ~= '') >= keep_ms then
+        -- It lasts long enough.
+      elseif override == '' then
+        redis.call('PEXPIRE', key, string.format('%d', keep_ms + 500))
+      else
+        keep_override(key, override, keep_ms + 500)
+      end
     end
     return pack('<dddddddd', max(limit - used, 0), retry_after, reset_after, delay, now, word1, word2, word3)
   end
@@ -480,4 +404,4 @@ end
 for nth, layer in ipairs(layers) do
   layers[nth] = layer(#layers == 1)
 end
-return action == BACKFILL and '' or table.concat(layers)
+return table.concat(layers)
