@@ -55,6 +55,7 @@ def one_at_a_time(url: str) -> Iterator[Row]:
             "prefetch": each(
                 ours("1000M/minute", name="hot", prefetch=100).allow, keys(1, 20 * CALLS)
             ),
+            "making": each(lambda _: Limiter(RATE, store=url, name="made"), sample),
             "hit": each(partial(window.hit, item), sample),
             "stats": each(
                 lambda key: (window.hit(item, key), window.get_window_stats(item, key)), sample
@@ -90,6 +91,7 @@ def one_at_a_time(url: str) -> Iterator[Row]:
     yield Row(
         "A hot key, `prefetch=100`", took["prefetch"] * 1000, "ns", "limits", took["hit"] * 1000, 50
     )
+    yield Row("Making a `Limiter` on an open store", took["making"] * 1000, "ns", target=5000)
 
 
 def on_a_loop(url: str) -> Iterator[Row]:

@@ -118,6 +118,21 @@ struct Timed {
     timeout: Duration,
 }
 
+impl Timed {
+    /// Never waits. The flag saves switching the socket's mode, which takes four system calls.
+    #[cfg(unix)]
+    fn peek(&mut self) -> io::Result<usize> {
+        self.socket
+            .recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT)
+    }
+
+    #[cfg(not(unix))]
+    fn peek(&mut self) -> io::Result<usize> {
+        self.set_blocking(false)?;
+        self.socket.peek(&mut [MaybeUninit::uninit()])
+    }
+}
+
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut interrupted_at = None;
@@ -147,9 +162,7 @@ impl Write for Timed {
 impl Stream for Timed {
     fn is_idle(&mut self) -> bool {
         self.socket.is_ours()
-            && (self.set_blocking(false))
-                .and_then(|()| self.socket.peek(&mut [MaybeUninit::uninit()]))
-                .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            && self.peek().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
     fn socket(&self) -> Option<(&SharedSocket, Duration)> {
@@ -176,6 +189,7 @@ impl Stream for StreamOwned<ClientConnection, Timed> {
         // A server may send session tickets at any time, and they are no reply.
         self.sock.is_idle()
             || (self.sock.socket.is_ours()
+                && self.set_blocking(false).is_ok()
                 && self.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
     }
 
