@@ -2,6 +2,7 @@
 #![no_main]
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
@@ -9,7 +10,7 @@ use siphasher::sip::SipHasher13;
 use sluicegate::clock::Micros;
 use sluicegate::store::database::Databases;
 use sluicegate::store::database::driver::{Connection, Driver, Parker, Row, version_of};
-use sluicegate::store::remote::threads::Threads;
+use sluicegate::store::remote::threads::{Threads, Work};
 use sluicegate::store::remote::{Failure, Remote};
 use sluicegate::store::{Backend, MIN_BYTES, shared};
 use sluicegate_fuzz::calls::{Call, Caller, key};
@@ -71,12 +72,35 @@ impl Driver for OneRow {
     }
 
     fn parker(&self) -> Result<Box<dyn Parker>, Failure> {
-        panic!("a lone caller was made to wait")
+        Ok(Box::new(AtOnce))
     }
 
     fn threads(&self) -> &'static dyn Threads {
+        &AtOnce
+    }
+}
+
+/// Does the background's work on the spot, so that a run can be repeated.
+struct AtOnce;
+
+impl Threads for AtOnce {
+    fn start(&self, work: Work, _: Duration) -> Result<(), Failure> {
+        work();
+        Ok(())
+    }
+
+    fn sleep(&self, _: Duration) -> Result<(), Failure> {
         panic!("a value was taken for an outage")
     }
+}
+
+impl Parker for AtOnce {
+    fn park(&self, most: Duration) -> Result<(), Failure> {
+        assert!(most.is_zero(), "a lone caller was made to wait");
+        Ok(())
+    }
+
+    fn unpark(&self) {}
 }
 
 impl Connection for OneRow {

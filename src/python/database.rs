@@ -11,15 +11,21 @@ use pyo3::types::{PyBytes, PyString};
 
 use super::args::timeout;
 use super::clock::unix_nanos;
-use super::driver_io::{PyThreads, interrupt, yielding};
+use super::driver_io::{PyThreads, interrupt, take_interruption, yielding};
 use super::invoke::Arguments;
 use super::invoke::Invoke;
 use crate::clock::Micros;
 use crate::store::database::Databases;
-use crate::store::database::driver::{Connection, Driver, Parker, Row};
+use crate::store::database::driver::{Connection, Deferred, Driver, Parker, Row};
 use crate::store::descriptor::CloseDetector;
+use crate::store::location;
 use crate::store::remote::threads::Threads;
 use crate::store::remote::{Failure, generation};
+
+#[pyfunction]
+pub fn database_of(scheme: &str) -> Option<&'static str> {
+    location::database_of(scheme)
+}
 
 /// `databases` is a list with one for each server.
 pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
@@ -122,6 +128,11 @@ impl Driver for PyDriver {
     fn threads(&self) -> &'static dyn Threads {
         &PyThreads
     }
+
+    fn defer(&self, failure: Failure) -> Deferred {
+        let exception = take_interruption();
+        Box::new(|| exception.map_or(failure, interrupt))
+    }
 }
 
 struct PyConnection {
@@ -187,6 +198,13 @@ impl Connection for PyConnection {
                 let (is_written, found) = result.extract()?;
                 Ok((is_written, row(&found)?))
             })
+        })
+    }
+
+    fn may_have_written(&self) -> bool {
+        Python::attach(|py| {
+            let doubt = self.connection.bind(py).getattr(intern!(py, "_may_have_written"));
+            doubt.and_then(|doubt| doubt.extract()).unwrap_or(true)
         })
     }
 

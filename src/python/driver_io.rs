@@ -39,6 +39,11 @@ pub fn interrupt(error: PyErr) -> Failure {
     Failure::Interrupted
 }
 
+/// Takes the exception that `run_io` would raise, so that another thread can raise it.
+pub fn take_interruption() -> Option<PyErr> {
+    INTERRUPTION.take()
+}
+
 /// Runs Python code during which other greenlets may run, and must not find our interruption.
 pub fn yielding<T>(work: impl FnOnce() -> T) -> T {
     let own = INTERRUPTION.take();

@@ -50,6 +50,7 @@ mod _native {
             after_fork, exec_id, fingerprint, remove_if_unused, share_limiters,
             shared_path_prefixes,
         },
+        database::database_of,
         limiter::Limiter,
         options::{parse_hosts, parse_url},
         pending::{Batch, PendingCall, Socket},

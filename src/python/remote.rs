@@ -14,10 +14,12 @@ use super::driver_io::run_io;
 use super::store::StoreError;
 use super::{database, hooks, redis_client};
 use crate::key::{Digest, Key};
+use crate::store::location::database_of;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::{Redis, Sockets};
 use crate::store::remote::{Remote, Server};
 use crate::store::shared;
+use crate::store::url::split_scheme;
 
 /// Each keeps its connections, so there are few.
 const MAX_RECENT: usize = 8;
@@ -36,7 +38,7 @@ enum Given {
 }
 
 fn folder_of(url: &str) -> Option<PathBuf> {
-    let is_a_file = url.trim_start().get(..6)?.eq_ignore_ascii_case("sqlite");
+    let is_a_file = database_of(&split_scheme(url)?.0)? == "sqlite";
     is_a_file.then(|| std::env::current_dir().ok())?
 }
 

@@ -4,8 +4,16 @@ use super::redis::settings::{self, Settings};
 use super::url::split_scheme;
 
 const MAX_NAME: usize = 100;
-const DATABASES: [&str; 7] =
-    ["postgresql", "postgres", "mysql", "mariadb", "sqlite", "memcached", "mongodb"];
+/// The names that SQLAlchemy, Django and others give to each of our databases, after its own.
+const DATABASES: [&[&str]; 5] = [
+    &["postgresql", "postgres", "pgsql", "psql", "postgis", "timescale", "timescalegis"],
+    &["mysql", "mariadb", "mysql2", "mysqlgis", "mysql-connector"],
+    &["sqlite"],
+    &["memcached", "memcache", "pymemcache", "pylibmc"],
+    &["mongodb"],
+];
+/// Celery writes one of these before a database's URL.
+const PREFIXES: [&str; 4] = ["db+", "sqla+", "sqlalchemy+", "cache+"];
 
 pub enum Location<'a> {
     Memory,
@@ -38,9 +46,7 @@ impl Location<'_> {
                     )),
                 }
             }
-            scheme if scheme.split('+').next().is_some_and(|name| DATABASES.contains(&name)) => {
-                Ok(Location::Database)
-            }
+            scheme if database_of(scheme).is_some() => Ok(Location::Database),
             scheme => match settings::parse(scheme, url) {
                 Some(url) => Ok(Location::Redis(url?.into())),
                 // Only the scheme is shown, since the rest may hold a password.
@@ -48,6 +54,13 @@ impl Location<'_> {
             },
         }
     }
+}
+
+/// The database that a scheme stands for. It may have a prefix before it and a driver after.
+pub fn database_of(scheme: &str) -> Option<&'static str> {
+    let rest = PREFIXES.iter().find_map(|prefix| scheme.strip_prefix(prefix)).unwrap_or(scheme);
+    let name = rest.split('+').next()?;
+    DATABASES.iter().find(|names| names.contains(&name)).map(|names| names[0])
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ pub mod io;
 pub mod lasting;
 pub mod leases;
 mod local;
-mod location;
+pub mod location;
 pub mod lock;
 mod memory;
 mod notice;

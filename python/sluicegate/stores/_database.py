@@ -23,6 +23,9 @@ class Connection(ABC):
     Every wait needs a time-out, and a write that may have run must never be sent again.
     """
 
+    _may_have_written = True
+    """Whether a `replace` that has just raised may have written. If not, it is made up for later."""
+
     @abstractmethod
     def read(self, key: str) -> Row | None:
         """The key's latest row, if it has one. A key is 32 hexadecimal digits."""
@@ -63,7 +66,7 @@ class Database(ABC):
     max_connections: int = 8
     """For each process. Further callers wait their turn."""
     timeout: float = 0.4
-    """How many seconds an async call may wait for its turn. After that, `on_error` decides."""
+    """Seconds to wait for a connection, and for an async call's turn. Then `on_error` decides."""
     clock_error: float = 0.001
     """By how many seconds `Connection.now` may be out."""
 
@@ -74,7 +77,10 @@ class Database(ABC):
 
     @abstractmethod
     def connect(self) -> Connection:
-        """A new connection, with any table created. Many processes may call this at once."""
+        """A new connection, with any table created. Many processes may call this at once.
+
+        It runs in the background, so give each of its steps several seconds.
+        """
 
     def is_outage(self, error: Exception) -> bool:
         """Whether the error may pass by itself. If not, callers get a `StoreError`."""

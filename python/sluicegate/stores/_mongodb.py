@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import os
 import threading
+import time
 import weakref
-from concurrent import futures
 from datetime import timezone
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import pymongo
+from dns.exception import DNSException
 from pymongo import errors, uri_parser
 
+from sluicegate._native import StoreError
 from sluicegate.stores._database import Connection, Database, Row
+from sluicegate.stores._mongodb_pool import add_socket, has_sockets
+from sluicegate.stores._sockets import handshake_timeout, server_timeout
+from sluicegate.stores._tls import is_untrusted
 from sluicegate.stores._url import Url
 
 _Client = pymongo.MongoClient[dict[str, Any]]
+_Shares = dict[object, bool]
+"""For each of our connections on one client, whether its socket has been made yet."""
 # A bad value, no permission, a failed log-in, a bad name, and a write concern that cannot be met.
-_MISCONFIGURED = {2, 13, 18, 73, 79, 100, 8000}
-_LONG_ENOUGH_TO_CONNECT = 2
+_MISCONFIGURED = {2, 13, 18, 73, 79, 100}
+# Atlas has this one code for a failed log-in, a missing privilege and a quota that is used up.
+_ATLAS_ERROR = 8000
+# After any other error of the server's own, a command has changed nothing. These are a failed
+# network behind mongos, a time-out, a shutdown, and an interruption such as by an election.
+_IN_DOUBT = {6, 7, 50, 64, 89, 91, 189, 202, 262, 9001, 11600, 11601, 11602}
+# What PyMongo 3 called these.
+_OLD_NAMES = {
+    "ssl_ca_certs": "tlsCAFile",
+    "ssl_certfile": "tlsCertificateKeyFile",
+    "ssl_pem_passphrase": "tlsCertificateKeyFilePassword",
+}
+_OLD_CHECKS = {"CERT_NONE": "true", "CERT_OPTIONAL": "false", "CERT_REQUIRED": "false"}
 
 
 class MongoDB(Database):
@@ -33,67 +52,88 @@ class MongoDB(Database):
         given = {name.lower(): value for name, value in (url.options | url.settings).items()}
         if str(given.get("w")) == "0":
             raise url.invalid("with w=0 the server would not say whether a write was made")
+        self.max_connections = min(int(given.get("maxpoolsize") or 0) or 8, 8)
+        patience = handshake_timeout(self.timeout) * 1000
         self._settings: dict[str, Any] = url.settings | {
             "w": given.get("w", "majority"),
-            "connectTimeoutMS": self.timeout * 1000,
-            "socketTimeoutMS": self.timeout * 1000,
-            # The driver would wait in steps of half a second, so `connect` does the waiting.
+            # These are for connecting. Each call has a deadline of its own.
+            "connectTimeoutMS": patience,
+            "socketTimeoutMS": patience,
             "serverSelectionTimeoutMS": 0,
             "timeoutMS": None,
             "readPreference": "primary",
             "retryReads": False,
             "retryWrites": False,
         }
-        self._clients: dict[int, _Client] = {}
+        self._clients: dict[int, tuple[_Client, _Shares]] = {}
         self.name = f"{url.authority}/{self.database} ({self.collection})"
 
     def connect(self) -> _Connection:
-        ready: futures.Future[_Connection] = futures.Future()
-
-        def prepare() -> None:
-            try:
-                # Its threads start here: on some Pythons they would inherit the deadline below.
-                client = self._client()
-                with pymongo.timeout(max(self.timeout, _LONG_ENOUGH_TO_CONNECT)):
-                    ready.set_result(_Connection(client, self))
-            except Exception as error:
-                ready.set_exception(error)
-
-        # It goes on if we give up, so a server that is slow to log in to is ready the next time.
-        threading.Thread(target=prepare, name="sluicegate", daemon=True).start()
-        if not futures.wait([ready], self.timeout).done:
-            raise TimeoutError(self._last_error() or "timed out")
-        return ready.result()
+        client, shares = self._client()
+        _wait_for_a_primary(client, 2 * handshake_timeout(self.timeout))
+        connection = _Connection(client, shares, self)
+        try:
+            connection.prepare()
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, errors.OperationFailure) and error.code == _ATLAS_ERROR:
+                raise StoreError(str(error)) from None
+            raise
+        return connection
 
     def is_outage(self, error: Exception) -> bool:
         if isinstance(error, errors.OperationFailure):
             return error.code not in _MISCONFIGURED
         if isinstance(error, errors.ConfigurationError):  # A failure to look up its hosts, too.
-            return any(cause in str(error) for cause in ("lifetime expired", "nameservers failed"))
-        is_about_a_file = isinstance(error, (FileNotFoundError, PermissionError))
-        return not (is_about_a_file or "CERTIFICATE_VERIFY_FAILED" in str(error))
+            return isinstance(error.__context__, (DNSException, OSError))
+        return not (is_untrusted(error) or is_untrusted(error.__cause__))
 
-    def _client(self) -> _Client:
+    def _client(self) -> tuple[_Client, _Shares]:
         """Each process has its own, which holds a pool and watches the servers."""
         pid = os.getpid()
         if pid not in self._clients:
             try:
                 client = _Client(self._url, connect=True, **self._settings)
-            except (ValueError, TypeError) as error:
-                raise errors.ConfigurationError(str(error)) from None
-            weakref.finalize(self, _close, client, pid)
-            self._clients.setdefault(pid, client)
+            except (ValueError, TypeError, OSError) as error:  # Such as for a certificate's file.
+                raise StoreError(str(error)) from None
+            if self._clients.setdefault(pid, (client, {}))[0] is client:
+                weakref.finalize(self, _close, client, pid)
+            else:
+                client.close()
         return self._clients[pid]
 
-    def _last_error(self) -> Exception | None:
-        client = self._clients.get(os.getpid())
-        servers = client.topology_description.server_descriptions().values() if client else ()
-        return next((server.error for server in servers if server.error), None)
+
+def _wait_for_a_primary(client: _Client, seconds: float) -> None:
+    """The driver would wait its whole time-out even once every server had refused it."""
+
+    def failures() -> list[Exception | None]:
+        return [it.error for it in client.topology_description.server_descriptions().values()]
+
+    earlier, deadline = failures(), time.monotonic() + seconds
+    while not client.topology_description.has_writable_server():
+        latest = failures()
+        causes = sorted(filter(None, latest), key=is_untrusted, reverse=True)
+        if latest and all(error is not None and error not in earlier for error in latest):
+            raise causes[0]
+        if time.monotonic() > deadline:
+            raise causes[0] if causes else TimeoutError("it has no primary")
+        # Asking has the driver look at its servers again, and returns at the first news.
+        with contextlib.suppress(errors.ServerSelectionTimeoutError), pymongo.timeout(0.001):
+            _ = client.is_primary
 
 
 def _for_the_driver(url: Url) -> str:
     if not all(host for host, _ in url.hosts(27017)):
         raise url.invalid("it needs a host, as in mongodb://localhost/shop")
+    url.drop_foreign_options()
+    for old, new in _OLD_NAMES.items():
+        if old in url.options:
+            url.options[new] = url.options.pop(old)
+    if check := _OLD_CHECKS.get(url.options.get("ssl_cert_reqs", "").removeprefix("ssl.")):
+        del url.options["ssl_cert_reqs"]
+        url.options["tlsAllowInvalidCertificates"] = check
+    if url.options.get("ssl") in ("require", "required"):
+        url.options["ssl"] = "true"
     about_replicas = ("readpreference", "maxstaleness")  # Only the primary is up to date.
     options = [it for it in url.options.items() if not it[0].lower().startswith(about_replicas)]
     try:
@@ -104,7 +144,8 @@ def _for_the_driver(url: Url) -> str:
             "its options must be collection, database, timeout or valid ones of MongoDB's own"
         ) from None
     login = f"{quote(url.user, safe='')}:{quote(url.password, safe='')}".removesuffix(":")
-    return f"{url.scheme}://{login}{'@' * bool(login)}{url.authority}/{quote(url.path)}?{query}"
+    scheme = "mongodb+srv" if url.scheme.endswith("+srv") else "mongodb"
+    return f"{scheme}://{login}{'@' * bool(login)}{url.authority}/{quote(url.path)}?{query}"
 
 
 def _close(client: _Client, pid: int) -> None:
@@ -118,15 +159,29 @@ def _close(client: _Client, pid: int) -> None:
 
 
 class _Connection(Connection):
-    def __init__(self, client: _Client, database: MongoDB) -> None:
+    """A share in the client's pool, which has a socket for each of these."""
+
+    def __init__(self, client: _Client, shares: _Shares, database: MongoDB) -> None:
         self._client, self._database = client, client[database.database]
-        self._rows = self._database[database.collection]
-        self._concern = client.write_concern.document
-        if "expires_1" not in self._rows.index_information():
-            self._rows.create_index("expires", expireAfterSeconds=0)
+        self._rows, self._timeout = self._database[database.collection], database.timeout
+        # With no `wtimeout`, a write that waits for a replica outlives its client.
+        concern = client.write_concern.document
+        most = max(round(server_timeout(self._timeout) * 1000), 1)
+        self._concern = concern | {"wtimeout": min(concern.get("wtimeout") or most, most)}
+        self._shares, self._share = shares, object()
+        shares[self._share] = False
+
+    def prepare(self) -> None:
+        add_socket(self._client, len(self._shares))
+        self._shares[self._share] = True
+        with pymongo.timeout(handshake_timeout(self._timeout)):
+            if "expires_1" not in self._rows.index_information():
+                index = {"key": {"expires": 1}, "name": "expires_1", "expireAfterSeconds": 0}
+                self._database.command("createIndexes", self._rows.name, indexes=[index], writeConcern=self._concern)
 
     def read(self, key: str) -> Row | None:
-        return _row(self._rows.find_one(key))
+        with pymongo.timeout(self._timeout):
+            return _row(self._rows.find_one(key))
 
     def replace(
         self, key: str, version: bytes | None, value: bytes, seconds: int | None
@@ -144,9 +199,14 @@ class _Connection(Connection):
             "new": True,
             "writeConcern": self._concern,
         }
+        self._may_have_written = True
         try:
-            reply = self._database.command(command)
-        except errors.DuplicateKeyError:
+            with pymongo.timeout(self._timeout):
+                reply = self._database.command(command)
+        except errors.PyMongoError as error:
+            self._may_have_written = _leaves_doubt(error)
+            if not isinstance(error, errors.DuplicateKeyError):
+                raise
             return False, self.read(key)
         if failure := reply.get("writeConcernError"):
             raise errors.WriteConcernError(failure["errmsg"], failure["code"])
@@ -154,11 +214,24 @@ class _Connection(Connection):
         return row is not None and row[1] == new, row
 
     def now(self) -> float:
-        time = self._database.command("hello")["localTime"]
-        return float(time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp())
+        with pymongo.timeout(self._timeout):
+            now = self._database.command("hello")["localTime"]
+        return float(now.replace(tzinfo=now.tzinfo or timezone.utc).timestamp())
 
     def is_stale(self) -> bool:
-        return not self._client.topology_description.has_writable_server()
+        return not has_sockets(self._client, sum(self._shares.copy().values()))
+
+    def close(self) -> None:
+        self._shares.pop(self._share, None)
+
+
+def _leaves_doubt(error: errors.PyMongoError) -> bool:
+    if isinstance(error, (errors.ServerSelectionTimeoutError, errors.WaitQueueTimeoutError)):
+        return False
+    reply = getattr(error, "details", None)
+    if not isinstance(reply, dict) or "code" not in reply:
+        return True
+    return reply.get("ok") != 0 or reply["code"] in _IN_DOUBT
 
 
 def _row(document: dict[str, Any] | None) -> Row | None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
-import ssl
-from typing import Any, ClassVar
+from typing import Any
 
 import pymysql
-from pymysql.constants import CLIENT, ER
+from pymysql.constants import CLIENT, CR, ER
 
 from sluicegate.stores._database import Connection, Database, Row
-from sluicegate.stores._sockets import is_ready
+from sluicegate.stores._sockets import handshake_timeout, is_ready, server_timeout
+from sluicegate.stores._tls import Mode, Tls, is_untrusted
 from sluicegate.stores._url import Url
 
 _CREATE = """CREATE TABLE IF NOT EXISTS `{}` (
@@ -21,8 +20,6 @@ _CREATE = """CREATE TABLE IF NOT EXISTS `{}` (
     expires BIGINT,
     INDEX (expires)
 ) ENGINE = InnoDB"""
-_OPTIONS = ("unix_socket", "charset", "ssl_ca", "ssl_cert", "ssl_key")
-_SWITCHES = ("ssl_verify_cert", "ssl_verify_identity", "ssl_disabled")
 _MISCONFIGURED = {
     ER.DBACCESS_DENIED_ERROR,
     ER.ACCESS_DENIED_ERROR,
@@ -31,12 +28,24 @@ _MISCONFIGURED = {
     ER.HOST_NOT_PRIVILEGED,
     ER.TABLEACCESS_DENIED_ERROR,
     ER.COLUMNACCESS_DENIED_ERROR,
+    ER.WRONG_DB_NAME,
     1698,  # Access denied, with no password.
     1820,  # The password has expired.
     1862,  # The same.
     2026,  # The server has no TLS.
     2059,  # The driver lacks the way of logging in.
+    3118,  # The account is locked.
     3159,  # The server insists on TLS.
+    4151,  # The account is locked, on MariaDB.
+}
+# After any other error of the server's own, a statement has changed nothing.
+_IN_DOUBT = {
+    ER.SERVER_SHUTDOWN,
+    ER.UNKNOWN_ERROR,  # Vitess reports a lost connection so.
+    *range(ER.ABORTING_CONNECTION, ER.NET_WRITE_INTERRUPTED + 1),
+    ER.ERROR_DURING_COMMIT,
+    1927,  # The connection was killed.
+    3100,  # Replication failed during the commit.
 }
 
 
@@ -45,67 +54,81 @@ class MySQL(Database):
 
     def __init__(self, url: Url) -> None:
         self.timeout, self.table = url.take_timeout(), url.take_table()
-        url.check_options("table", "timeout", others=_OPTIONS + _SWITCHES)
         (host, port), *others = url.hosts(3306)
         if others or not url.path:
             raise url.invalid("it needs one host and a database, as in mysql://user@host/shop")
+        self.tls, socket = Tls.take_from(url), url.take("unix_socket", "socket")
+        self.name = f"{socket or url.authority}/{url.path} ({self.table})"
         self.settings: dict[str, Any] = {
             "host": host or "localhost",
             "port": port,
-            "user": url.user or None,
-            "password": url.password.encode(),
+            "unix_socket": socket or (host if host.startswith("/") else None),
+            "user": url.take("user") or url.user or None,
+            "password": (url.take("password") or url.password).encode(),
             "database": url.path,
-            **url.options,
+            "charset": url.take("charset") or "",
         }
-        for name in self.settings.keys() & _SWITCHES:
-            if self.settings[name].lower() not in ("true", "false"):
-                raise url.invalid(f"{name} must be true or false")
-            self.settings[name] = self.settings[name].lower() == "true"
-        self.name = f"{url.options.get('unix_socket', url.authority)}/{url.path} ({self.table})"
+        url.check_options("table", "timeout", "unix_socket", "charset", "ssl_mode", "ssl_ca")
 
     def connect(self) -> _Connection:
         return _Connection(self)
 
     def is_outage(self, error: Exception) -> bool:
-        if isinstance(getattr(error, "original_exception", None), ssl.SSLCertVerificationError):
-            return False
-        # A socket's errors come wrapped, so this one is about a certificate's file.
-        if isinstance(error, (FileNotFoundError, PermissionError, ssl.SSLError)):
+        if is_untrusted(error) or is_untrusted(error.__context__):
             return False
         return isinstance(error, OSError) or not _MISCONFIGURED.intersection(error.args[:1])
 
 
 class _Driver(pymysql.Connection):  # type: ignore[misc]
-    _contexts: ClassVar[dict[str, ssl.SSLContext]] = {}
+    def __init__(self, tls: Tls, **settings: Any) -> None:
+        mode = tls.context_mode()
+        self._tls, self._insists = tls, mode is not None and mode >= Mode.REQUIRE
+        super().__init__(ssl=self._insists or None, ssl_disabled=mode == Mode.DISABLE, **settings)
 
-    def _create_ssl_ctx(self, options: dict[str, Any]) -> Any:
-        """Loading the system's certificates for each connection would use up the time-out."""
-        if options.get("ca") or options.get("cert"):  # These files may be replaced.
-            return super()._create_ssl_ctx(options)
-        if (name := repr(options)) not in self._contexts:
-            self._contexts[name] = super()._create_ssl_ctx(options)
-        return self._contexts[name]
+    def _create_ssl_ctx(self, _: object) -> Any:
+        """PyMySQL's own checks no name without a CA file, and loads the system's CAs for nothing."""
+        return self._tls.context()
+
+    def _request_authentication(self) -> None:
+        """Before version 1.2, PyMySQL would go on without TLS."""
+        if self._insists and not self.server_capabilities & CLIENT.SSL:
+            raise pymysql.OperationalError(
+                CR.CR_SSL_CONNECTION_ERROR, "the URL asks for TLS, which the server does not have"
+            )
+        super()._request_authentication()
 
 
 class _Connection(Connection):
     def __init__(self, database: MySQL) -> None:
         self._table = f"`{database.table}`"
         self._read = f"SELECT value, version FROM {self._table} WHERE id = %s"
-        # A statement that we stop waiting for must stop too, or each would keep a connection.
-        waits = "SET lock_wait_timeout = {0}, innodb_lock_wait_timeout = {0}"
+        patience = handshake_timeout(database.timeout)
         self._connection = _Driver(
+            database.tls,
             **database.settings,
             autocommit=True,
             client_flag=CLIENT.MULTI_STATEMENTS,
-            init_command=waits.format(math.ceil(database.timeout)),
-            connect_timeout=database.timeout,
-            read_timeout=database.timeout,
-            write_timeout=database.timeout,
+            connect_timeout=patience,
+            read_timeout=patience,
+            write_timeout=patience,
         )
         self._cursor = self._connection.cursor()
         try:
-            self.read("")  # Only a user who finds no table needs the right to create one.
-        except pymysql.ProgrammingError:
+            self._set_up(database)
+        except BaseException:
+            if self._connection.open:
+                self.close()
+            raise
+        self._connection._read_timeout = self._connection._write_timeout = database.timeout
+
+    def _set_up(self, database: MySQL) -> None:
+        # A statement that we stop waiting for must stop too, or each would keep a connection.
+        seconds = max(int(server_timeout(database.timeout)), 1)
+        waits = f"SET lock_wait_timeout = {seconds}, innodb_lock_wait_timeout = {seconds}"
+        try:
+            self._cursor.execute(f"{waits}; {self._read}", ("",))
+            self._cursor.nextset()
+        except pymysql.ProgrammingError:  # Only a user who finds no table needs the right to make one.
             self._cursor.execute(_CREATE.format(database.table))
 
     def read(self, key: str) -> Row | None:
@@ -145,12 +168,19 @@ class _Connection(Connection):
 
     def _write(self, statement: str, *values: object) -> int | None:
         """How many rows changed, or `None` if the server undid the write to end a deadlock."""
+        self._may_have_written = True
         try:
-            return int(self._cursor.execute(statement, values))
-        except pymysql.OperationalError as error:
-            if error.args[0] != ER.LOCK_DEADLOCK:
+            changed = int(self._cursor.execute(statement, values))
+        except pymysql.MySQLError as error:
+            code = error.args[0] if error.args else None
+            # The driver's own codes lie between these, and ProxySQL's above.
+            is_servers = code in range(1000, 2000) or code in range(3000, 9000)
+            self._may_have_written = not is_servers or code in _IN_DOUBT
+            if code != ER.LOCK_DEADLOCK:
                 raise
             return None
+        self._may_have_written = changed > 0
+        return changed
 
     def _row(self) -> Row | None:
         row = self._cursor.fetchone()

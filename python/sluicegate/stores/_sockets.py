@@ -1,6 +1,17 @@
-"""Waiting on a driver's socket, in a way that gevent can patch and Ctrl-C can end."""
+"""How long to wait on a driver's socket, and a way that gevent can patch and Ctrl-C can end."""
 
 import select
+
+
+def handshake_timeout(timeout: float) -> float:
+    """How long each step of connecting may take. It is done in the background, and a server holds
+    a handshake that is broken off against the client."""
+    return max(timeout, 5)
+
+
+def server_timeout(timeout: float) -> float:
+    """How long the server may wait on our behalf, so that its answer still comes in time."""
+    return 0.75 * timeout
 
 
 def is_ready(socket: int, seconds: float, *, to_write: bool = False) -> bool:

@@ -11,6 +11,7 @@ import time
 import weakref
 from typing import Any
 
+from sluicegate._native import StoreError
 from sluicegate.stores._database import Connection, Database, Row
 from sluicegate.stores._url import Url
 
@@ -22,7 +23,25 @@ _SET_UP = [
     )""",
     'CREATE INDEX IF NOT EXISTS "{0}_expires" ON "{0}" (expires)',
 ]
-_PASSING = ("locked", "locking protocol", "is full", "I/O error", "no such table")
+_ERROR, _BUSY, _LOCKED, _IO_ERROR = 1, 5, 6, 10
+# No permission, read-only, damaged, cannot be opened, not authorised, and not a database.
+_MISTAKES = {3, 8, 11, 14, 23, 26}
+# Read-only for the moment: during a recovery or a rollback, or because the file has been moved.
+_PASSING = {264, 776, 1032}
+# Python 3.10 gives no code, but only SQLite's fixed text for it.
+_CODES = {
+    "access permission denied": 3,
+    "database is locked": _BUSY,
+    "database table is locked": _LOCKED,
+    "attempt to write a readonly database": 8,
+    "disk I/O error": _IO_ERROR,
+    "database disk image is malformed": 11,
+    "database or disk is full": 13,
+    "unable to open database file": 14,
+    "locking protocol": 15,
+    "authorization denied": 23,
+    "file is not a database": 26,
+}
 _LONGEST_PAUSE = 0.002
 # With no GIL, only the thread that made a statement frees it, so `close` could leave the file open.
 _CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 16
@@ -46,7 +65,20 @@ class SQLite(Database):
         return _Connection(self)
 
     def is_outage(self, error: Exception) -> bool:
-        return any(cause in str(error) for cause in _PASSING)
+        return _code(error) not in _MISTAKES or getattr(error, "sqlite_errorcode", 0) in _PASSING
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code."""
+    return (getattr(error, "sqlite_errorcode", 0) or _CODES.get(str(error), _ERROR)) & 0xFF
+
+
+def _file_at(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 class _Connection(Connection):
@@ -55,6 +87,7 @@ class _Connection(Connection):
     def __init__(self, database: SQLite) -> None:
         self._database = database
         self._file: sqlite3.Connection | None = None
+        self._opened: tuple[int, int] | None = None
         self._in_use = threading.RLock()
         table = f'"{database.table}"'
         self._read = f"SELECT CAST(value AS BLOB), CAST(version AS BLOB) FROM {table} WHERE id = ?"
@@ -83,6 +116,10 @@ class _Connection(Connection):
     def remove_expired(self, most: int) -> int:
         return self._run(self._sweep, int(time.time()), most)[0]
 
+    def is_stale(self) -> bool:
+        """SQLite would go on using a file that has been deleted or replaced."""
+        return self._file is not None and _file_at(self._database.path) != self._opened
+
     def close(self) -> None:
         with self._in_use:
             if self._file is not None:
@@ -98,7 +135,8 @@ class _Connection(Connection):
                     cursor = (self._file or self._open()).execute(statement, values)
                     return cursor.rowcount, cursor.fetchall()
             except sqlite3.OperationalError as error:
-                if "locked" not in str(error):
+                self._may_have_written = _code(error) == _IO_ERROR
+                if _code(error) not in (_BUSY, _LOCKED):
                     raise
                 if (change := self._last_change()) != last_change:
                     last_change, deadline = change, time.monotonic() + self._database.timeout
@@ -116,10 +154,15 @@ class _Connection(Connection):
             cached_statements=_CACHED_STATEMENTS,
         )
         try:
+            self._opened = _file_at(path)
             for statement in _SET_UP:
                 file.execute(statement.format(table))
-        except BaseException:
+            file.execute(self._read, ("",))
+        except BaseException as error:
             file.close()
+            # Here that means a table with other columns. Later it is one that has been dropped.
+            if isinstance(error, sqlite3.OperationalError) and _code(error) == _ERROR:
+                raise StoreError(str(error)) from None
             raise
         self._file = file
         return file

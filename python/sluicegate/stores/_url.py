@@ -5,13 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Collection
 from typing import Any
 
-from sluicegate._native import parse_hosts, parse_url
+from sluicegate._native import database_of, parse_hosts, parse_url
 from sluicegate.stores._database import Database
+from sluicegate.stores._foreign_options import PRISMAS_OWN, ignored_by
 
-_ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
 _DRIVERS = {
     "postgresql": "psycopg",
     "mysql": "pymysql",
@@ -26,10 +25,10 @@ class Url:
     def __init__(self, text: str) -> None:
         self.scheme, self.user, self.password, self.authority, self.path, options = parse_url(text)
         self.options = dict(options)
+        self._given = options
         self.settings: dict[str, Any] = {}
-        # As in SQLAlchemy's URLs, a driver may be named after a plus.
-        product = self.scheme.partition("+")[0]
-        self.product = _ALIASES.get(product, product)
+        self.product = database_of(self.scheme) or self.scheme
+        self.is_from_prisma = not self.options.keys().isdisjoint(PRISMAS_OWN)
         is_relative = self.product == "sqlite" and not os.path.isabs(self.path)
         self._origin = text, os.getcwd() if is_relative else ""
 
@@ -54,11 +53,25 @@ class Url:
         return ValueError(f"invalid {self.scheme}:// URL: {why}")
 
     def hosts(self, default_port: int) -> list[tuple[str, int]]:
-        """A host is empty if only a port is given, or nothing."""
+        """A host is empty if only a port is given, or nothing. Celery parts hosts with `;`."""
         try:
-            return parse_hosts(self.authority, default_port)
+            return parse_hosts(self.authority.replace(";", ","), default_port)
         except ValueError as error:
             raise self.invalid(str(error)) from None
+
+    def take_all(self, *names: str) -> list[str]:
+        """Removes these options however they are spelt, and gives each of their values."""
+        wanted, values = {_plain(name) for name in names}, []
+        for name in [name for name in self.options if _plain(name) in wanted]:
+            last = self.options.pop(name)
+            values += [*[value for other, value in self._given if other == name][:-1], last]
+        return values
+
+    def take(self, *names: str) -> str | None:
+        return next(reversed(self.take_all(*names)), None)
+
+    def drop_foreign_options(self) -> None:
+        self.take_all(*ignored_by(self.product))
 
     def take_timeout(self) -> float:
         try:
@@ -81,7 +94,12 @@ class Url:
             raise self.invalid(f"the {option} must be {wanted}")
         return name
 
-    def check_options(self, *taken: str, others: Collection[str] = ()) -> None:
-        if self.options.keys() - set(others):
-            known = ", ".join([*taken, *others])
-            raise self.invalid(f"it has an option that is not supported; use {known}")
+    def check_options(self, *known: str) -> None:
+        """Call it once the `known` options have been taken."""
+        self.drop_foreign_options()
+        if self.options:
+            raise self.invalid(f"it has an option that is not supported; use {', '.join(known)}")
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")

@@ -17,6 +17,9 @@ pub fn version_of(row: &Option<Row>) -> Option<&[u8]> {
     row.as_ref().map(|row| &row.version[..])
 }
 
+/// A failure from the background, which becomes a caller's own when the caller calls this.
+pub type Deferred = Box<dyn FnOnce() -> Failure + Send>;
+
 /// One server.
 pub trait Driver: Send + Sync {
     /// The same in every process, and holds no secret.
@@ -28,13 +31,18 @@ pub trait Driver: Send + Sync {
     fn max_connections(&self) -> usize;
     /// How far a reading of the server's clock may be out.
     fn clock_error(&self) -> Micros;
-    /// How long an event loop's call may queue.
+    /// How long a caller waits for a connection, and an event loop's call may queue.
     fn timeout(&self) -> Micros;
     /// Tells the calling thread or greenlet from the others.
     fn caller(&self) -> Result<u64, Failure>;
+    /// It runs in the background, and may take longer than the time-out.
     fn connect(&self) -> Result<Box<dyn Connection>, Failure>;
     fn parker(&self) -> Result<Box<dyn Parker>, Failure>;
     fn threads(&self) -> &'static dyn Threads;
+    /// Takes a failure from this thread, with any exception that lies behind it.
+    fn defer(&self, failure: Failure) -> Deferred {
+        Box::new(|| failure)
+    }
 }
 
 pub trait Connection: Send {
@@ -48,6 +56,10 @@ pub trait Connection: Send {
         value: &[u8],
         seconds: Option<u64>,
     ) -> Result<(bool, Option<Row>), Failure>;
+    /// Whether a `replace` that has just failed may have written all the same.
+    fn may_have_written(&self) -> bool {
+        true
+    }
     /// `None` if the server has no clock.
     fn now(&self) -> Result<Option<Micros>, Failure>;
     /// Returns how many rows went.

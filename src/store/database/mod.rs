@@ -2,6 +2,7 @@
 //!
 //! The algorithms run here, on a copy of the value, so a database knows none of them.
 
+mod connections;
 pub mod driver;
 mod fairness;
 mod format;
@@ -10,7 +11,9 @@ mod record;
 mod row_cache;
 mod server;
 mod server_clock;
+mod sweeper;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -23,7 +26,7 @@ use driver::Driver;
 use server::Database;
 
 /// One server, or several that each hold a share of the keys.
-pub struct Databases(Vec<Database>);
+pub struct Databases(Vec<Arc<Database>>);
 
 impl Databases {
     /// `None` if there are no drivers.

@@ -1,13 +1,13 @@
-//! A process's connections to one server. Its callers take turns at each key, first come first
-//! served, since they would only spoil each other's writes. Those who wait for one key share a
-//! write.
+//! A process's callers take turns at each key of a server, first come first served, since they
+//! would only spoil each other's writes. Those who wait for one key share a write.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::connections::Connections;
 use super::driver::{Connection, Driver, Parker};
-use crate::clock::{Micros, SECOND};
+use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
 use crate::rule::Rule;
 use crate::store::lock::PerProcess;
@@ -16,18 +16,25 @@ use crate::store::{Charge, Command};
 
 /// A caller with no time-out goes out of turn after this long, which is safe.
 const LONGEST_WAIT: Micros = 30 * SECOND;
+/// Callers who have shared a write tend to call again at once, and would just miss the next one.
+/// So that waits for them, for this fraction of the time that theirs took, within these bounds.
+const GATHERING_FRACTION: Micros = 10;
+const SHORTEST_GATHERING: Micros = SECOND / 1000;
+const LONGEST_GATHERING: Micros = SECOND / 200;
 
 pub struct Pool {
+    pub connections: Arc<Connections>,
     size: usize,
     state: PerProcess<State>,
 }
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Box<dyn Connection>>,
     busy: Vec<Turn>,
     /// None of them could begin now.
     waiting: VecDeque<Arc<Waiter>>,
+    /// Keys whose next write waits until this uptime.
+    gathering: Vec<(Digest, Micros)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,8 +101,9 @@ impl State {
 }
 
 impl Pool {
-    pub fn new(size: usize) -> Pool {
-        Pool { size, state: PerProcess::default() }
+    pub fn new(driver: Arc<dyn Driver>) -> Pool {
+        let size = driver.max_connections();
+        Pool { connections: Connections::new(driver), size, state: PerProcess::default() }
     }
 
     /// Has `write` apply `calls`, which are on one key, together with those that wait for that key.
@@ -112,22 +120,26 @@ impl Pool {
             return Ok(results);
         }
         let mut others = Vec::new();
-        let mut result = self.connection(driver).and_then(|connection| {
+        let mut result = self.connection(driver, turn.key).and_then(|connection| {
             others = self.take_waiters_for(turn.key);
             let own = calls.iter().map(|call| call.with(call.action, call.charges[0]));
             let all: Vec<_> = own.chain(others.iter().flat_map(|other| other.calls())).collect();
-            let (results, is_sound) = write(&*connection, &all)?;
-            if is_sound {
-                self.state.with(|state| state.idle.push(connection));
+            let start = (!others.is_empty()).then(clock::uptime);
+            let written = write(&*connection, &all);
+            match &written {
+                Ok((_, true)) => self.connections.free(connection),
+                _ => self.connections.discard(connection, written.as_ref().err()),
             }
-            Ok(results)
+            start.inspect(|start| self.note_shared_write(turn.key, *start));
+            written.map(|(results, _)| results)
         });
         for other in others.iter().rev() {
             other.tell(Some(match &mut result {
                 Ok(results) => Ok(results.split_off(results.len() - other.calls.len())),
-                // Ctrl-C or a bug of the driver's is for this caller alone to raise.
+                // Ctrl-C or a bug of the driver's is for this caller alone to raise. The write may
+                // have gone out, so the others' calls must not be sent again.
                 Err(Failure::Interrupted) => {
-                    Err(Failure::Unserved("a shared write was interrupted".into()))
+                    Err(Failure::Unanswered("a shared write was interrupted".into()))
                 }
                 Err(failure) => Err(failure.clone()),
             }));
@@ -139,13 +151,27 @@ impl Pool {
         result
     }
 
-    fn connection(&self, driver: &dyn Driver) -> Result<Box<dyn Connection>, Failure> {
-        while let Some(idle) = self.state.with(|state| state.idle.pop()) {
-            if !idle.is_stale()? {
-                return Ok(idle);
-            }
+    fn connection(&self, driver: &dyn Driver, key: Digest) -> Result<Box<dyn Connection>, Failure> {
+        let (turns, gathering) = self.state.with(|state| {
+            let place = state.gathering.iter().position(|(other, _)| *other == key);
+            (state.busy.len(), place.map(|place| state.gathering.swap_remove(place).1))
+        });
+        if let Some(left @ 1..) = gathering.map(|until| until - clock::uptime()) {
+            driver.threads().sleep(Duration::from_micros(left as u64))?;
         }
-        driver.connect()
+        // A caller that goes out of turn cannot wait for the others' connections either.
+        self.connections.take(driver.timeout(), self.size.max(turns))
+    }
+
+    fn note_shared_write(&self, key: Digest, start: Micros) {
+        let now = clock::uptime();
+        let time = ((now - start) / GATHERING_FRACTION).min(LONGEST_GATHERING);
+        if time >= SHORTEST_GATHERING {
+            self.state.with(|state| {
+                state.gathering.retain(|(_, until)| *until > now);
+                state.gathering.push((key, now + time));
+            });
+        }
     }
 
     fn take_waiters_for(&self, key: Digest) -> Vec<Arc<Waiter>> {
@@ -221,9 +247,7 @@ impl Pool {
 
     /// Those who wait have waited for this failure too, and must not each wait for one more.
     fn give_up(&self, outage: &Failure) {
-        let (waiting, _in_doubt) = self
-            .state
-            .with(|state| (std::mem::take(&mut state.waiting), std::mem::take(&mut state.idle)));
+        let waiting = self.state.with(|state| std::mem::take(&mut state.waiting));
         waiting.iter().for_each(|waiter| waiter.tell(Some(Err(outage.clone()))));
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::driver::{Row, version_of};
+use super::fairness::Pressure;
 use crate::clock::{self, Micros};
 use crate::key::Digest;
 
@@ -15,8 +16,7 @@ pub struct CachedRow {
     pub row: Option<Row>,
     /// The uptime at which this version was first seen.
     pub first_seen: Micros,
-    /// See `Contender::press`.
-    pub pressure: Micros,
+    pub pressure: Pressure,
 }
 
 impl CachedRow {

@@ -1,14 +1,17 @@
 //! Deciding on one server: read a key's row, apply the calls, and write it back if it is unchanged.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
+use super::connections::Delegated;
 use super::driver::{Connection, Driver, version_of};
-use super::fairness::Contender;
+use super::fairness::{self, Contender, Pressure};
 use super::format::{self, Unreadable};
 use super::pool::Pool;
 use super::record::{Record, Update};
 use super::row_cache::{CachedRow, RowCache};
 use super::server_clock::ServerClock;
+use super::sweeper::Sweeper;
 use crate::clock::{self, Micros, SECOND};
 use crate::key::Digest;
 use crate::store::lock::Striped;
@@ -16,42 +19,52 @@ use crate::store::remote::{Call, Failure, Results, hex};
 
 /// A row from further ahead than this shows a step of the clock, and not two machines' readings.
 const MOST_SKEW: Micros = 5 * SECOND;
-const SWEEP_EVERY: Micros = 10 * SECOND;
-/// Each sweep can remove more rows than were added since the last, so it always catches up.
-const NEW_ROWS_PER_SWEEP: u64 = 250;
-const MOST_IN_A_SWEEP: u64 = 500;
+/// A server that can write within this is near. One more round trip to it now and then costs a
+/// caller less than a second connection from each process would cost the server.
+const NEAR: Micros = SECOND / 200;
+/// A probe waits for a handshake to end, and this only keeps it from waiting for ever.
+const PROBE_TIMEOUT: Micros = 60 * SECOND;
 /// A write may be turned down with the row unchanged, to end a deadlock, but not time after time.
 const MOST_UNEXPLAINED_LOSSES: u32 = 100;
 
 pub struct Database {
-    pub driver: Box<dyn Driver>,
+    pub driver: Arc<dyn Driver>,
     pub found_damage: AtomicBool,
     pool: Pool,
     clock: ServerClock,
     row_cache: Striped<RowCache>,
-    /// The uptime at which to sweep next.
-    sweep_due: AtomicI64,
-    new_rows: AtomicU64,
+    sweeper: Sweeper,
+    /// The least time that a write has taken since the last probe.
+    quickest_write: AtomicI64,
+    /// A key on which the background has found a priority hint.
+    hinted: Striped<Option<Digest>>,
 }
 
 impl Database {
-    pub fn new(driver: Box<dyn Driver>) -> Database {
-        let pool = Pool::new(driver.max_connections());
-        let clock = ServerClock::new(driver.clock_error());
-        let (found_damage, row_cache, sweep_due, new_rows) = Default::default();
-        Database { driver, found_damage, pool, clock, row_cache, sweep_due, new_rows }
+    pub fn new(driver: Box<dyn Driver>) -> Arc<Database> {
+        let driver: Arc<dyn Driver> = driver.into();
+        Arc::new(Database {
+            found_damage: false.into(),
+            pool: Pool::new(driver.clone()),
+            clock: ServerClock::new(driver.clock_error()),
+            row_cache: Striped::default(),
+            sweeper: Sweeper::default(),
+            quickest_write: Micros::MAX.into(),
+            hinted: Striped::default(),
+            driver,
+        })
     }
 
     /// Applies calls that all have one charge on the same key, in order and in one write.
     ///
     /// An event loop's calls could queue without bound, so the time that they have `queued_for`
     /// counts towards the time-out. Refunds and other changes have no fallback, and always go.
-    pub fn apply(&self, calls: &[Call], queued_for: Option<Micros>) -> Result<Results, Failure> {
+    pub fn apply(self: &Arc<Self>, calls: &[Call], queued_for: Option<Micros>) -> Result<Results, Failure> {
         let (key, driver) = (calls[0].charges[0].key, &*self.driver);
         let timeout = queued_for.map(|queued_for| driver.timeout() - queued_for);
         let timeout = timeout.filter(|_| calls.iter().all(|call| call.action.has_a_fallback()));
         self.pool.apply(driver, calls, timeout, |connection, calls| {
-            self.maintain(connection)?;
+            self.maintain_if_due(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
             let mut cached = self.row_cache.with(|row_cache| row_cache.take(key));
             let results = self.write(connection, &mut contender, &mut cached, calls)?;
@@ -61,39 +74,101 @@ impl Database {
         })
     }
 
-    /// Checks on a new connection that the server can take a write. The connection is not kept,
-    /// so that a process which only opens the store and then forks has none to hand down.
+    /// Checks that the server can take a write, and leaves a connection ready for the next call.
     pub fn probe(&self) -> Result<(), Failure> {
-        let connection = self.driver.connect()?;
-        self.clock.set(&*connection)?;
-        connection.replace(&hex(Digest::random()), None, b"", Some(1)).map(drop)
+        let connections = &self.pool.connections;
+        let connection = connections.take(PROBE_TIMEOUT, self.driver.max_connections())?;
+        let checked = self.check(&*connection);
+        match &checked {
+            Ok(()) => connections.free(connection),
+            Err(failure) => connections.discard(connection, Some(failure)),
+        }
+        checked
+    }
+
+    fn check(&self, connection: &dyn Connection) -> Result<(), Failure> {
+        self.clock.set(connection)?;
+        let sent = clock::uptime();
+        connection.replace(&hex(Digest::random()), None, b"", Some(1))?;
+        self.quickest_write.store(clock::uptime() - sent, Relaxed);
+        // A short job would end before a sweep in the background did.
+        self.maintain(connection)
+    }
+
+    fn maintain_if_due(self: &Arc<Self>, connection: &dyn Connection) -> Result<(), Failure> {
+        if !self.clock.has_been_set() {
+            self.clock.set(connection)?;
+        }
+        if (self.clock.is_due() || self.sweeper.is_due())
+            && let Delegated::No = self.delegate(Database::maintain)?
+        {
+            self.maintain(connection)?;
+        }
+        Ok(())
     }
 
     fn maintain(&self, connection: &dyn Connection) -> Result<(), Failure> {
         if self.clock.is_due() {
             self.clock.set(connection)?;
         }
-        let now = clock::uptime();
-        if now >= self.sweep_due.load(Relaxed) || self.new_rows.load(Relaxed) >= NEW_ROWS_PER_SWEEP
-        {
-            self.sweep_due.store(now + SWEEP_EVERY, Relaxed);
-            self.new_rows.store(0, Relaxed);
-            if connection.remove_expired(MOST_IN_A_SWEEP)? >= MOST_IN_A_SWEEP {
-                self.sweep_due.store(now + SWEEP_EVERY / 100, Relaxed);
-            }
+        if self.sweeper.is_due() {
+            self.sweeper.sweep(connection)?;
         }
         Ok(())
     }
 
+    /// Keeps a round trip that is not the caller's own out of its way, if the server is far.
+    fn delegate(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Database, &dyn Connection) -> Result<(), Failure> + Send + 'static,
+    ) -> Result<Delegated, Failure> {
+        if self.quickest_write.load(Relaxed) < NEAR {
+            return Ok(Delegated::No);
+        }
+        let this = self.clone();
+        self.pool.connections.delegate(Box::new(move |connection| job(&this, connection)))
+    }
+
+    /// Looks for a priority hint when it is time to. Returns whether the caller has stood back.
+    fn give_way(
+        self: &Arc<Self>,
+        key: Digest,
+        contender: &mut Contender,
+        pressure: &mut Pressure,
+    ) -> Result<bool, Failure> {
+        if self.hinted.with(|hinted| hinted.take_if(|hinted| *hinted == key)).is_some() {
+            *pressure = Pressure::HINTED;
+        }
+        if !pressure.calls_for_a_look() {
+            return Ok(false);
+        }
+        if contender.has_rivals(pressure) {
+            return contender.give_way(&*self.driver, pressure);
+        }
+        let look = move |this: &Database, connection: &dyn Connection| {
+            if fairness::is_hinted(connection, &this.clock, key)? {
+                this.hinted.with(|hinted| *hinted = Some(key));
+            }
+            Ok(())
+        };
+        match self.delegate(look)? {
+            Delegated::No => return contender.give_way(&*self.driver, pressure),
+            Delegated::Started => *pressure = Pressure::default(),
+            Delegated::NotYet => {}
+        }
+        Ok(false)
+    }
+
     /// Goes again only when the server has said that nothing was written. Any failure ends it.
     fn write(
-        &self,
+        self: &Arc<Self>,
         connection: &dyn Connection,
         contender: &mut Contender,
         cached: &mut CachedRow,
         calls: &[Call],
     ) -> Result<Results, Failure> {
-        let name = hex(calls[0].charges[0].key);
+        let key = calls[0].charges[0].key;
+        let name = hex(key);
         let (mut is_verified, mut unexplained_losses) = (false, 0);
         while unexplained_losses < MOST_UNEXPLAINED_LOSSES {
             let mut update = self.update(connection, cached)?;
@@ -101,7 +176,7 @@ impl Database {
             if !update.is_changed && is_verified {
                 return Ok(results);
             }
-            if !update.is_changed || contender.give_way(&*self.driver, &mut cached.pressure)? {
+            if !update.is_changed || self.give_way(key, contender, &mut cached.pressure)? {
                 cached.see(connection.read(&name)?);
                 is_verified = true;
                 continue;
@@ -110,11 +185,18 @@ impl Database {
             let sent = clock::uptime();
             let (has_won, row) = connection
                 .replace(&name, version, &value, update.lifetime())
-                .map_err(Failure::after_sending)?;
-            self.new_rows.fetch_add(u64::from(has_won && version.is_none()), Relaxed);
+                .map_err(|failure| match connection.may_have_written() {
+                    true => failure.after_sending(),
+                    false => failure,
+                })?;
+            let trip = clock::uptime() - sent;
+            self.quickest_write.fetch_min(trip, Relaxed);
+            if has_won && version.is_none() {
+                self.sweeper.note_new_row();
+            }
             unexplained_losses =
                 if version_of(&row) == version { unexplained_losses + 1 } else { 0 };
-            contender.press(&mut cached.pressure, clock::uptime() - sent, has_won);
+            contender.press(&mut cached.pressure, trip, has_won);
             cached.see(row);
             if has_won {
                 return Ok(results);

@@ -34,6 +34,10 @@ impl ServerClock {
         clock::uptime() >= self.due.load(Relaxed)
     }
 
+    pub fn has_been_set(&self) -> bool {
+        self.due.load(Relaxed) != 0
+    }
+
     /// Moves only as far as the reading proves that it must, so that a slow reply does not shake
     /// it.
     pub fn set(&self, connection: &dyn Connection) -> Result<(), Failure> {
