@@ -2,9 +2,11 @@
 
 import contextlib
 import multiprocessing
+import statistics
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from sluicegate import Limiter
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.database_servers import KINDS, starting
+from support.network import DelayingProxy
 
 AMOUNT = 1_000_000
 RATE = f"{AMOUNT}/minute"
@@ -107,6 +110,43 @@ def hot_key(kind: str, server: Any, seconds: float = 3) -> Iterator[Row]:
     yield Row("... the longest call", 1000 * max(max(own) for own in waits), "ms")
 
 
+@contextlib.contextmanager
+def at_a_distance(server: Any, round_trip: float) -> Iterator[Limiter]:
+    with DelayingProxy(server.port, round_trip) as proxy:
+        yield ours(server.url(port=proxy.port), f"{round_trip} away")
+
+
+def lone_calls(kind: str, server: Any) -> Iterator[Row]:
+    """The calls go on for long enough that a clock reading and a sweep fall due."""
+    waits = []
+    with at_a_distance(server, 0.1) as limiter:
+        for _ in range(20):
+            before = time.perf_counter()
+            limiter.allow()
+            waits.append(1000 * (time.perf_counter() - before))
+            time.sleep(0.5)
+    yield Row(
+        f"A lone call to {NAMES[kind]}, 100 ms away", statistics.median(waits), "ms", target=150
+    )
+    yield Row("... the longest of 20", max(waits), "ms", target=150)
+
+
+def distant_threads(kind: str, server: Any, seconds: float = 3) -> Iterator[Row]:
+    with at_a_distance(server, 0.03) as limiter, ThreadPoolExecutor(20) as pool:
+        start = time.perf_counter()
+
+        def call(_: int) -> int:
+            calls = 0
+            while time.perf_counter() < start + seconds:
+                calls += limiter.allow()
+            return calls
+
+        rate = sum(pool.map(call, range(20))) / (time.perf_counter() - start)
+    work = f"20 threads on one key of {NAMES[kind]}, 30 ms away"
+    yield Row(work, rate, "a second")
+    yield Row("... the time for each call, at 300 a second or more", 1000 / rate, "ms", target=3.3)
+
+
 def rows() -> Iterator[Row]:
     compare = {"postgresql": beside_pyrate, "sqlite": beside_pyrate, "mysql": alone}
     for kind in KINDS:
@@ -114,3 +154,6 @@ def rows() -> Iterator[Row]:
             server = start(kind, durable=True)
             yield from compare.get(kind, beside_limits)(kind, server)
             yield from hot_key(kind, server)
+            if kind != "sqlite":
+                yield from lone_calls(kind, server)
+                yield from distant_threads(kind, server)

@@ -37,6 +37,7 @@ pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
             max_connections: database.getattr("max_connections")?.extract::<usize>()?.max(1),
             clock_error: (error.clamp(0.0, 86_400.0) * 1e6) as Micros,
             timeout: timeout("a store's timeout", &database.getattr("timeout")?)?,
+            replaces_expired_rows: database.getattr("_replaces_expired_rows")?.extract()?,
             database: Arc::new(database.unbind()),
         }) as Box<dyn Driver>)
     };
@@ -52,6 +53,7 @@ struct PyDriver {
     max_connections: usize,
     clock_error: Micros,
     timeout: Micros,
+    replaces_expired_rows: bool,
 }
 
 /// Runs `work`, and has `database` say what any exception means.
@@ -91,6 +93,10 @@ impl Driver for PyDriver {
 
     fn timeout(&self) -> Micros {
         self.timeout
+    }
+
+    fn replaces_expired_rows(&self) -> bool {
+        self.replaces_expired_rows
     }
 
     fn caller(&self) -> Result<u64, Failure> {

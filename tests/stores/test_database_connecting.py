@@ -9,6 +9,7 @@ from support.database_servers import PASSWORD, on, on_each
 from support.servers import wait_for
 
 from sluicegate import Limiter, StoreError
+from sluicegate._native import forget_recent_stores
 
 
 def limiter_at(url):
@@ -133,6 +134,7 @@ def test_a_store_that_is_dropped_closes_its_connections(kind, start_database):
     limiter.allow()
     wait_for(lambda: database.count_connections() == 1)
     del limiter
+    forget_recent_stores()
     wait_for(lambda: database.count_connections() == 0)
 
 

@@ -14,6 +14,7 @@ from support.redis_servers import Proxy
 from support.servers import wait_for
 
 from sluicegate import Limiter, StoreError
+from sluicegate._native import forget_recent_stores
 
 
 def limiter_at(url, **options):
@@ -30,7 +31,7 @@ def wait_for_recovery(limiter, caplog):
 
 
 @on_each
-def test_a_frozen_server(database, caplog):
+def test_a_frozen_server(kind, database, caplog):
     limiter = limiter_at(url := database.empty_url(timeout=1))
     limiter.consume(2)
     with database.frozen():
@@ -39,8 +40,8 @@ def test_a_frozen_server(database, caplog):
             limiter_at(url + " ", on_error="raise").allow("starting")
     wait_for_recovery(limiter, caplog)
     assert limiter.peek().remaining == 3
-    # Only the first call went to the server, and at most once.
-    assert limiter.peek(1, "meanwhile").remaining >= 4
+    # Only the first call went to the server, which may have applied it. The rest are backfilled.
+    assert limiter.peek(1, "meanwhile").remaining in ([0] if kind == "sqlite" else [0, 1])
 
 
 @over_a_network
@@ -76,10 +77,10 @@ def test_sqlite_loses_nothing_when_its_process_is_killed(start_database):
 def test_the_app_starts_while_its_store_is_down(kind, caplog):
     with contextlib.closing(KINDS[kind]()) as database:
         limiter = limiter_at(database.url(timeout=1))
-        assert passed(limiter) == 5
+        assert limiter.consume(3, "meanwhile")
         database.start()
         wait_for_recovery(limiter, caplog)
-        assert passed(limiter) == 5
+        assert passed(limiter) == 2
 
 
 def test_a_version_from_before_memcached_restarted_matches_nothing(start_database):
@@ -124,6 +125,7 @@ def test_calls_that_time_out_on_a_lock_leave_no_connections_behind(database):
         cursor.execute("SELECT * FROM locked FOR UPDATE")
         assert not limiter.allow()
         del limiter
+        forget_recent_stores()
         wait_for(lambda: database.count_lock_waits() == 0, seconds=10)
 
 

@@ -120,7 +120,8 @@ def test_keys_spread_over_memcached_servers_and_one_that_dies_takes_only_its_own
     )
     assert all(one.consume_many(range(300))) and not any(other.consume_many(range(300)))
     servers[0].kill()
-    assert 50 < sum(one.consume_many(range(300))) < 150
+    decisions = [one.decide(1, key) for key in range(300)]
+    assert not any(decisions) and 50 < sum(it.degraded for it in decisions) < 150
 
 
 @on_each

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -28,13 +29,30 @@ class DatabaseServer:
     space_option = "table"
     is_unprivileged = False
 
-    def __init__(self, *, durable=False, flags=""):
+    tls_flags = ""
+
+    def __init__(self, *, durable=False, flags="", tls=False):
         self.durable, self.flags = durable, flags
         self.port, self.server = free_port(), None
         # Not under pytest's folder, which only its owner can enter.
         self.folder = Path(tempfile.mkdtemp(prefix="sluicegate-"))
         if AS_USER:
             shutil.chown(self.folder, **AS_USER)
+        if tls:
+            self.make_certificates()
+            self.flags += f" {self.tls_flags.format(self.folder)}"
+
+    def make_certificates(self) -> None:
+        """`own.pem` is for `localhost`, and is signed by `ca.pem` and not by `other.pem`."""
+        authority = "-addext keyUsage=keyCertSign"
+        signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+        signed += " -addext subjectAltName=DNS:localhost"
+        for name, options in ("ca", authority), ("other", authority), ("own", signed):
+            command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+            command += f" -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+            self.run(program("openssl"), *command.split(), **AS_USER)
+        both = [(self.folder / name).read_text() for name in ("own.pem", "own.key")]
+        (self.folder / "both.pem").write_text("".join(both))
 
     def url(self, space="sluicegate", *, port=None, timeout=10):
         options = [f"{self.space_option}={space}", *[f"timeout={timeout}"] * bool(timeout)]
@@ -118,6 +136,7 @@ class DatabaseServer:
 
 class PostgreSQL(DatabaseServer):
     is_unprivileged = True
+    tls_flags = "-c ssl=on -c ssl_cert_file={0}/own.pem -c ssl_key_file={0}/own.key"
 
     def address(self, port):
         return f"postgresql://app:{PASSWORD}@127.0.0.1:{port}/postgres"
@@ -155,7 +174,42 @@ class PostgreSQL(DatabaseServer):
         return self.count_rows("pg_locks WHERE NOT granted")
 
 
+class Standby(PostgreSQL):
+    def __init__(self, primary: PostgreSQL) -> None:
+        super().__init__()
+        self.primary = primary
+
+    def install(self) -> None:
+        source = self.primary.address(self.primary.port)
+        options = "-D data --write-recovery-conf --checkpoint fast --no-sync --no-manifest"
+        self.run(self.program("pg_basebackup"), "-d", source, *options.split(), **AS_USER)
+
+
+class PgBouncer(PostgreSQL):
+    """In transaction mode. It hands its sessions out in turn, and so shows up any reliance on one."""
+
+    def __init__(self, server: PostgreSQL, *settings: str) -> None:
+        super().__init__()
+        self.behind, self.settings = server, settings
+
+    def install(self) -> None:
+        (self.folder / "users").write_text(f'"app" "{PASSWORD}"')
+        place = f"host=127.0.0.1 port={self.behind.port}"
+        lines = [
+            *["[databases]", f"postgres = {place}", f"missing = {place}", "[pgbouncer]"],
+            *["listen_addr = 127.0.0.1", f"listen_port = {self.port}", "unix_socket_dir ="],
+            *["auth_type = scram-sha-256", "auth_file = users", "pool_mode = transaction"],
+            *["server_round_robin = 1", *self.settings],
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
+
+    def command(self) -> str:
+        return "pgbouncer pgbouncer.ini"
+
+
 class MariaDB(DatabaseServer):
+    tls_flags = "--ssl-cert={0}/own.pem --ssl-key={0}/own.key"
+
     def address(self, port):
         return f"mysql://app:{PASSWORD}@127.0.0.1:{port}/shop"
 
@@ -222,6 +276,7 @@ class SQLite(DatabaseServer):
 
 class Memcached(DatabaseServer):
     space_option = "prefix"
+    tls_flags = "-Z -o ssl_chain_cert={0}/own.pem,ssl_key={0}/own.key"
     is_unprivileged = True
 
     def address(self, port):
@@ -236,12 +291,19 @@ class Memcached(DatabaseServer):
             with admin.makefile() as reply:
                 return reply.read()
 
+    def is_ready(self) -> bool:
+        return "-Z" in self.flags or super().is_ready()
+
     def count_connections(self):
         return int(self.ask("stats").split("curr_connections ")[1].split()[0]) - 1
 
 
 class MongoDB(DatabaseServer):
     space_option = "collection"
+    tls_flags = (
+        "--tlsMode allowTLS --tlsCertificateKeyFile both.pem --tlsCAFile ca.pem"
+        " --tlsAllowConnectionsWithoutCertificates"
+    )
 
     def address(self, port):
         return f"mongodb://127.0.0.1:{port}/shop"
@@ -258,7 +320,7 @@ class MongoDB(DatabaseServer):
     def admin(self):
         import pymongo
 
-        return pymongo.MongoClient("127.0.0.1", self.port)
+        return pymongo.MongoClient("127.0.0.1", self.port, directConnection=True)
 
     def count_values(self, space):
         with self.admin() as admin:
@@ -300,6 +362,13 @@ def lasting_database():
     """Servers that many tests share, each started when it is first asked for."""
     with starting() as start:
         yield functools.cache(start)
+
+
+@pytest.fixture
+def start_beside() -> Iterator[Callable[[DatabaseServer], DatabaseServer]]:
+    """Starts a server that depends on another, such as a standby."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server: stack.enter_context(contextlib.closing(server)).start()
 
 
 @pytest.fixture

@@ -69,6 +69,8 @@ class Database(ABC):
     """Seconds to wait for a connection, and for an async call's turn. Then `on_error` decides."""
     clock_error: float = 0.001
     """By how many seconds `Connection.now` may be out."""
+    _replaces_expired_rows = False
+    """Whether `replace` with no version also writes over a row that has expired."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

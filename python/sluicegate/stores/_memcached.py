@@ -32,10 +32,16 @@ _NOT_STORED = (
 
 class Memcached(Database):
     errors = (MemcacheError,)
+    _replaces_expired_rows = True
     clock_error = 2.1  # It counts whole seconds, from a start that it rounded, and ticks late.
 
     def __init__(
-        self, server: tuple[str, int] | str, prefix: str, timeout: float, tls: Tls, settings: dict[str, Any]
+        self,
+        server: tuple[str, int] | str,
+        prefix: str,
+        timeout: float,
+        tls: Tls,
+        settings: dict[str, Any],
     ) -> None:
         self.server, self.prefix, self.timeout = server, prefix, timeout
         self.tls, self.settings = tls, settings
@@ -59,7 +65,9 @@ class _Connection(Connection):
         try:
             stats = self._client.stats()
         except MemcacheUnknownCommandError:
-            raise ConnectionError("it turned the connection away, as it does when it has too many") from None
+            raise ConnectionError(
+                "it turned the connection away, as it does when it has too many"
+            ) from None
         except MemcacheClientError as error:  # A server that wants a log-in says so with this.
             raise StoreError(f"it refuses our commands: {error}") from None
         if not stats.keys() >= {b"pid", b"time", b"uptime"}:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
+import re
 import threading
 import time
 import weakref
@@ -20,7 +21,7 @@ from sluicegate._native import StoreError
 from sluicegate.stores._database import Connection, Database, Row
 from sluicegate.stores._mongodb_pool import add_socket, has_sockets
 from sluicegate.stores._sockets import handshake_timeout, server_timeout
-from sluicegate.stores._tls import is_untrusted
+from sluicegate.stores._tls import REFUSALS, is_untrusted
 from sluicegate.stores._url import Url
 
 _Client = pymongo.MongoClient[dict[str, Any]]
@@ -44,6 +45,7 @@ _OLD_CHECKS = {"CERT_NONE": "true", "CERT_OPTIONAL": "false", "CERT_REQUIRED": "
 
 class MongoDB(Database):
     errors = (errors.PyMongoError,)
+    _replaces_expired_rows = True
 
     def __init__(self, url: Url) -> None:
         self.timeout, self.collection = url.take_timeout(), url.take_name("collection")
@@ -86,7 +88,7 @@ class MongoDB(Database):
             return error.code not in _MISCONFIGURED
         if isinstance(error, errors.ConfigurationError):  # A failure to look up its hosts, too.
             return isinstance(error.__context__, (DNSException, OSError))
-        return not (is_untrusted(error) or is_untrusted(error.__cause__))
+        return not _is_untrusted(error)
 
     def _client(self) -> tuple[_Client, _Shares]:
         """Each process has its own, which holds a pool and watches the servers."""
@@ -103,6 +105,12 @@ class MongoDB(Database):
         return self._clients[pid]
 
 
+def _is_untrusted(error: Exception) -> bool:
+    """PyMongo's monitor drops an error's cause, and leaves OpenSSL's code after the address."""
+    code = re.match(r"(?:SSL handshake failed: )?\S+: \[SSL: (\w+)]", str(error))
+    return is_untrusted(error) or (code is not None and code[1].endswith(REFUSALS))
+
+
 def _wait_for_a_primary(client: _Client, seconds: float) -> None:
     """The driver would wait its whole time-out even once every server had refused it."""
 
@@ -112,7 +120,7 @@ def _wait_for_a_primary(client: _Client, seconds: float) -> None:
     earlier, deadline = failures(), time.monotonic() + seconds
     while not client.topology_description.has_writable_server():
         latest = failures()
-        causes = sorted(filter(None, latest), key=is_untrusted, reverse=True)
+        causes = sorted(filter(None, latest), key=_is_untrusted, reverse=True)
         if latest and all(error is not None and error not in earlier for error in latest):
             raise causes[0]
         if time.monotonic() > deadline:
@@ -177,7 +185,9 @@ class _Connection(Connection):
         with pymongo.timeout(handshake_timeout(self._timeout)):
             if "expires_1" not in self._rows.index_information():
                 index = {"key": {"expires": 1}, "name": "expires_1", "expireAfterSeconds": 0}
-                self._database.command("createIndexes", self._rows.name, indexes=[index], writeConcern=self._concern)
+                self._database.command(
+                    "createIndexes", self._rows.name, indexes=[index], writeConcern=self._concern
+                )
 
     def read(self, key: str) -> Row | None:
         with pymongo.timeout(self._timeout):
@@ -189,7 +199,10 @@ class _Connection(Connection):
         new = os.urandom(8)
         expires = None if seconds is None else {"$add": ["$$NOW", seconds * 1000]}
         # Choosing in the update, and not in the query, brings the row back whichever way it goes.
-        is_unchanged = {"$eq": [{"$ifNull": ["$version", None]}, version]}
+        is_unchanged: dict[str, Any] = {"$eq": [{"$ifNull": ["$version", None]}, version]}
+        if version is None:
+            has_expired = {"$lt": [{"$ifNull": ["$expires", "$$NOW"]}, "$$NOW"]}
+            is_unchanged = {"$or": [is_unchanged, has_expired]}
         written = {"_id": key, "value": value, "version": new, "expires": expires}
         command = {
             "findAndModify": self._rows.name,

@@ -20,6 +20,11 @@ _CREATE = """CREATE TABLE IF NOT EXISTS `{}` (
     expires BIGINT,
     INDEX (expires)
 ) ENGINE = InnoDB"""
+# The columns are assigned in order, so `expires` has to come last.
+_IF_EXPIRED = """ON DUPLICATE KEY UPDATE
+    value = IF(expires < UNIX_TIMESTAMP(), %s, value),
+    version = IF(expires < UNIX_TIMESTAMP(), %s, version),
+    expires = IF(expires < UNIX_TIMESTAMP(), UNIX_TIMESTAMP() + %s, expires)"""
 _MISCONFIGURED = {
     ER.DBACCESS_DENIED_ERROR,
     ER.ACCESS_DENIED_ERROR,
@@ -51,6 +56,7 @@ _IN_DOUBT = {
 
 class MySQL(Database):
     errors = (pymysql.MySQLError,)
+    _replaces_expired_rows = True
 
     def __init__(self, url: Url) -> None:
         self.timeout, self.table = url.take_timeout(), url.take_table()
@@ -128,7 +134,9 @@ class _Connection(Connection):
         try:
             self._cursor.execute(f"{waits}; {self._read}", ("",))
             self._cursor.nextset()
-        except pymysql.ProgrammingError:  # Only a user who finds no table needs the right to make one.
+        except (
+            pymysql.ProgrammingError
+        ):  # Only a user who finds no table needs the right to make one.
             self._cursor.execute(_CREATE.format(database.table))
 
     def read(self, key: str) -> Row | None:
@@ -141,12 +149,12 @@ class _Connection(Connection):
         new = value, os.urandom(8)
         columns = "value = %s, version = %s, expires = UNIX_TIMESTAMP() + %s"
         if version is None:
-            write = f"INSERT INTO {self._table} SET {columns}, id = %s"
-            write += " ON DUPLICATE KEY UPDATE id = id"
+            write = f"INSERT INTO {self._table} SET {columns}, id = %s {_IF_EXPIRED}"
+            values: tuple[object, ...] = *new, seconds, key, *new, seconds
         else:
             write = f"UPDATE {self._table} SET {columns} WHERE id = %s AND version = %s"
-        values = *new, seconds, key, *([] if version is None else [version]), key, new[1]
-        changed = self._write(f"{write}; {self._read} AND version <> %s", *values)
+            values = *new, seconds, key, version
+        changed = self._write(f"{write}; {self._read} AND version <> %s", *values, key, new[1])
         if changed is None:
             return False, self.read(key)
         self._cursor.nextset()

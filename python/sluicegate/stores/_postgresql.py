@@ -12,7 +12,14 @@ from psycopg.conninfo import make_conninfo
 
 from sluicegate._native import StoreError
 from sluicegate.stores._database import Connection, Database, Row
-from sluicegate.stores._postgresql_login import Address, complete, hosts_in, is_mistake, log_in, resolve
+from sluicegate.stores._postgresql_login import (
+    Address,
+    complete,
+    hosts_in,
+    is_mistake,
+    log_in,
+    resolve,
+)
 from sluicegate.stores._sockets import handshake_timeout, is_ready, server_timeout
 from sluicegate.stores._tls import Tls
 from sluicegate.stores._url import Url
@@ -42,8 +49,9 @@ _NOW = "date_part('epoch', now())"
 _EXPIRES = f"ceil({_NOW})::bigint + $4::text::bigint"
 _STATEMENTS = {
     "read": "SELECT value, version FROM {table} WHERE id = $1 AND version <> $2",
-    "insert": f"""INSERT INTO {{table}} SELECT $1, $2, $3, {_EXPIRES} WHERE {_BOUNDED}
-        ON CONFLICT DO NOTHING""",
+    "insert": f"""INSERT INTO {{table}} AS known SELECT $1, $2, $3, {_EXPIRES} WHERE {_BOUNDED}
+        ON CONFLICT (id) DO UPDATE SET value = $2, version = $3, expires = excluded.expires
+        WHERE known.expires < {_NOW}""",
     "update": f"""UPDATE {{table}} SET value = $2, version = $3, expires = {_EXPIRES}
         WHERE id = $1 AND version = $5 AND {_BOUNDED}""",
     "now": "SELECT date_part('epoch', clock_timestamp())::numeric::text",
@@ -59,6 +67,7 @@ _IN_DOUBT = ("08", "40003")
 
 class PostgreSQL(Database):
     errors = (psycopg.Error,)
+    _replaces_expired_rows = True
 
     def __init__(self, url: Url) -> None:
         self.timeout, name = url.take_timeout(), url.take_table()

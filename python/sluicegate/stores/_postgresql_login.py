@@ -106,7 +106,9 @@ def log_in(settings: dict[str, str], to_connect: float, for_a_step: float) -> pq
         status: int = pq.PollingStatus.WRITING
         while status != pq.PollingStatus.OK:
             seconds = to_connect if connection.status == pq.ConnStatus.STARTED else for_a_step
-            if not is_ready(connection.socket, seconds, to_write=status == pq.PollingStatus.WRITING):
+            if not is_ready(
+                connection.socket, seconds, to_write=status == pq.PollingStatus.WRITING
+            ):
                 raise TimeoutError("timed out")
             # libpq names the server before it tries it, so what it adds from here is the reason.
             earlier = len(connection.error_message)

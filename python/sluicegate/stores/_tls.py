@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import ssl
 from dataclasses import dataclass
 
@@ -36,6 +35,14 @@ _MODES = {
     "verify-full": Mode.VERIFY_FULL,
     "verify-identity": Mode.VERIFY_FULL,
 }
+# How OpenSSL's codes for a refused certificate end.
+REFUSALS = (
+    "CERTIFICATE_VERIFY_FAILED",
+    "UNKNOWN_CA",
+    "CERTIFICATE_REQUIRED",
+    "BAD_CERTIFICATE",
+    "CERTIFICATE_EXPIRED",
+)
 _NO_CHECK = ("no-verify", "skip-verify", "accept-invalid-certs")
 
 
@@ -72,7 +79,9 @@ class Tls:
 
     @classmethod
     def take_from(cls, url: Url) -> Tls:
-        tls = cls(None, url.take("ssl_ca", "sslrootcert"), url.take("ssl_cert"), url.take("ssl_key"))
+        tls = cls(
+            None, url.take("ssl_ca", "sslrootcert"), url.take("ssl_cert"), url.take("ssl_key")
+        )
         if url.is_from_prisma and not (tls.ca or tls.key):  # There `sslcert` is the server's.
             tls.ca, tls.cert = tls.cert, None
         modes = []
@@ -115,14 +124,14 @@ class Tls:
 
 def is_untrusted(error: BaseException | None) -> bool:
     """Whether either side has refused the other's certificate."""
-    alerts = ("UNKNOWN_CA", "CERTIFICATE_REQUIRED", "BAD_CERTIFICATE", "CERTIFICATE_EXPIRED")
     reason = getattr(error, "reason", None) if isinstance(error, ssl.SSLError) else None
-    return isinstance(error, ssl.SSLCertVerificationError) or (reason or "").endswith(alerts)
+    return isinstance(error, ssl.SSLCertVerificationError) or (reason or "").endswith(REFUSALS)
 
 
 def _from_json(value: str) -> str:
     """Node.js drivers take `ssl={"rejectUnauthorized":true}`, and PlanetScale hands that out."""
-    for checks, mode in (True, "verify-full"), (False, "no-verify"):
-        if value.replace(" ", "") == json.dumps({"rejectUnauthorized": checks}).replace(" ", ""):
-            return mode
-    return value
+    modes = {
+        '{"rejectUnauthorized":true}': "verify-full",
+        '{"rejectUnauthorized":false}': "no-verify",
+    }
+    return modes.get(value.replace(" ", ""), value)

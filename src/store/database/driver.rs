@@ -33,6 +33,10 @@ pub trait Driver: Send + Sync {
     fn clock_error(&self) -> Micros;
     /// How long a caller waits for a connection, and an event loop's call may queue.
     fn timeout(&self) -> Micros;
+    /// Whether a row that has expired counts as no row, when it is to be replaced.
+    fn replaces_expired_rows(&self) -> bool {
+        false
+    }
     /// Tells the calling thread or greenlet from the others.
     fn caller(&self) -> Result<u64, Failure>;
     /// It runs in the background, and may take longer than the time-out.

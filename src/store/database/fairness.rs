@@ -69,7 +69,11 @@ fn is_live([_, lapses]: [Micros; 2], now: Micros) -> bool {
 }
 
 /// Whether some caller has asked the others to stand back from `key`.
-pub fn is_hinted(connection: &dyn Connection, clock: &ServerClock, key: Digest) -> Result<bool, Failure> {
+pub fn is_hinted(
+    connection: &dyn Connection,
+    clock: &ServerClock,
+    key: Digest,
+) -> Result<bool, Failure> {
     Ok(hint(&connection.read(&hint_name(key))?).is_some_and(|hint| is_live(hint, clock.now())))
 }
 
@@ -83,7 +87,8 @@ impl<'a> Contender<'a> {
     pub fn press(&mut self, pressure: &mut Pressure, trip: Micros, has_won: bool) {
         self.losses += u32::from(!has_won);
         self.last_trip = trip;
-        pressure.time += if self.keeps_losing() { URGENCY * trip } else { trip.min(MOST_FOR_A_WRITE) };
+        pressure.time +=
+            if self.keeps_losing() { URGENCY * trip } else { trip.min(MOST_FOR_A_WRITE) };
     }
 
     /// Whether there is any sign of another process that wants the key now.

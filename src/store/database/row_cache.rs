@@ -16,13 +16,15 @@ pub struct CachedRow {
     pub row: Option<Row>,
     /// The uptime at which this version was first seen.
     pub first_seen: Micros,
+    /// The uptime by which this version has expired for certain, if that is known.
+    pub expired_by: Option<Micros>,
     pub pressure: Pressure,
 }
 
 impl CachedRow {
     pub fn see(&mut self, row: Option<Row>) {
         if version_of(&row) != version_of(&self.row) {
-            self.first_seen = clock::uptime();
+            (self.first_seen, self.expired_by) = (clock::uptime(), None);
         }
         self.row = row;
     }

@@ -24,6 +24,8 @@ const MOST_SKEW: Micros = 5 * SECOND;
 const NEAR: Micros = SECOND / 200;
 /// A probe waits for a handshake to end, and this only keeps it from waiting for ever.
 const PROBE_TIMEOUT: Micros = 60 * SECOND;
+/// Servers round a row's expiry up by less than this.
+const EXPIRY_MARGIN: Micros = 2 * SECOND;
 /// A write may be turned down with the row unchanged, to end a deadlock, but not time after time.
 const MOST_UNEXPLAINED_LOSSES: u32 = 100;
 
@@ -59,7 +61,11 @@ impl Database {
     ///
     /// An event loop's calls could queue without bound, so the time that they have `queued_for`
     /// counts towards the time-out. Refunds and other changes have no fallback, and always go.
-    pub fn apply(self: &Arc<Self>, calls: &[Call], queued_for: Option<Micros>) -> Result<Results, Failure> {
+    pub fn apply(
+        self: &Arc<Self>,
+        calls: &[Call],
+        queued_for: Option<Micros>,
+    ) -> Result<Results, Failure> {
         let (key, driver) = (calls[0].charges[0].key, &*self.driver);
         let timeout = queued_for.map(|queued_for| driver.timeout() - queued_for);
         let timeout = timeout.filter(|_| calls.iter().all(|call| call.action.has_a_fallback()));
@@ -67,6 +73,10 @@ impl Database {
             self.maintain_if_due(connection)?;
             let mut contender = Contender::new(connection, &self.clock, key);
             let mut cached = self.row_cache.with(|row_cache| row_cache.take(key));
+            // The row may have been removed or not, and this guess is right either way.
+            if cached.expired_by.is_some_and(|time| time < clock::uptime()) {
+                cached.see(None);
+            }
             let results = self.write(connection, &mut contender, &mut cached, calls)?;
             let _forgotten = self.row_cache.with(|row_cache| row_cache.keep(key, cached));
             // What was written stands, even if the connection fails afterwards.
@@ -199,6 +209,9 @@ impl Database {
             contender.press(&mut cached.pressure, trip, has_won);
             cached.see(row);
             if has_won {
+                let lifetime = update.lifetime().filter(|_| self.driver.replaces_expired_rows());
+                cached.expired_by =
+                    lifetime.map(|it| sent + trip + it as Micros * SECOND + EXPIRY_MARGIN);
                 return Ok(results);
             }
             is_verified = true;
