@@ -186,7 +186,7 @@ class Standby(PostgreSQL):
 
 
 class PgBouncer(PostgreSQL):
-    """In transaction mode. It hands its sessions out in turn, and so shows up any reliance on one."""
+    """In transaction mode. It hands its sessions out in turn, so that nothing can rely on one."""
 
     def __init__(self, server: PostgreSQL, *settings: str) -> None:
         super().__init__()

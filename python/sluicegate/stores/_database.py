@@ -24,7 +24,7 @@ class Connection(ABC):
     """
 
     _may_have_written = True
-    """Whether a `replace` that has just raised may have written. If not, it is made up for later."""
+    """Whether a `replace` that has just raised may have written. If not, it is backfilled."""
 
     @abstractmethod
     def read(self, key: str) -> Row | None:

@@ -92,7 +92,7 @@ class _Driver(pymysql.Connection):  # type: ignore[misc]
         super().__init__(ssl=self._insists or None, ssl_disabled=mode == Mode.DISABLE, **settings)
 
     def _create_ssl_ctx(self, _: object) -> Any:
-        """PyMySQL's own checks no name without a CA file, and loads the system's CAs for nothing."""
+        """With no CA file, PyMySQL's own context would not check the server's name."""
         return self._tls.context()
 
     def _request_authentication(self) -> None:

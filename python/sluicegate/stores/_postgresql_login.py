@@ -149,9 +149,9 @@ def _default_roots() -> str:
 
 
 def _ask_for_codes(connection: pq.abc.PGconn) -> None:
-    """Only a verbose message has the SQLSTATE of a failed log-in, and psycopg cannot ask for one."""
+    """Only a verbose message has a failed log-in's SQLSTATE, and psycopg cannot ask for one."""
     if set_verbosity := _find_set_verbosity():
-        set_verbosity(ctypes.c_void_p(connection.pgconn_ptr), _VERBOSE)  # type: ignore[attr-defined]
+        set_verbosity(ctypes.c_void_p(connection.pgconn_ptr), _VERBOSE)
 
 
 @functools.cache

@@ -97,7 +97,7 @@ class Tls:
         return tls
 
     def context_mode(self) -> Mode | None:
-        """The mode for a driver that takes a `context`. A file asks for TLS, and a CA for checks."""
+        """The mode for a driver that takes a context. A file asks for TLS, and a CA for checks."""
         if self.mode == Mode.DISABLE or not (self.ca or self.cert or self.key):
             return self.mode
         least = Mode.VERIFY_CA if self.ca and not self.waives_checks else Mode.REQUIRE
