@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -134,6 +135,25 @@ def test_a_caller_does_not_wait_for_a_handshake_which_then_serves_the_next(
     may_end.set()
     wait_until_served(limiter)
     assert limiter.decide().remaining == 3 and store.handshakes == 2
+
+
+def test_ctrl_c_ends_a_wait_for_a_handshake_which_goes_on(
+    monkeypatch: pytest.MonkeyPatch, caplog: Any
+) -> None:
+    store, may_end, stale = Distant(), threading.Event(), [True]
+    store.timeout = 600
+    limiter = limiter_at(store)
+
+    def interrupt() -> None:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        may_end.wait()
+
+    store.greet = interrupt
+    monkeypatch.setattr(Link, "is_stale", lambda _: stale and stale.pop(), raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        limiter.allow()
+    may_end.set()
+    assert limiter.decide().remaining == 4 and store.handshakes == 2 and not caplog.messages
 
 
 def test_an_exception_in_the_background_reaches_a_caller(monkeypatch: pytest.MonkeyPatch) -> None:

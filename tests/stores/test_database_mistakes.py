@@ -135,7 +135,8 @@ def test_certificates(kind: str, lasting_database: Start, monkeypatch: pytest.Mo
     assert works(f"{by_address}&ssl-mode=VERIFY_CA&ssl-ca={folder}/ca.pem")
     assert works(f"{by_name}&sslaccept=strict&sslcert={folder}/ca.pem")
     assert is_refused(f"{by_address}&sslaccept=strict&sslcert={folder}/ca.pem", "match")
-    assert is_refused(f"{by_name}&ssl=true&ssl_ca={folder}/other.pem", "verify failed")
+    assert works(f"{by_name}&sslaccept=accept_invalid_certs&sslcert={folder}/other.pem")
+    assert is_refused(f"{by_name}&ssl_ca={folder}/other.pem", "verify failed")
     assert is_refused(f"{by_name}&sslmode=verify-ca&ssl_ca={folder}/none", "certificate")
     strict = ["sslaccept=strict", 'ssl={"rejectUnauthorized":true}', "sslmode=verify-full&ssl=1"]
     for option in [*strict, "sslmode=verify-full&sslrootcert=system"]:

@@ -122,7 +122,7 @@ COPIED = {
         "postgresql://{}?schema=public&connect_timeout=15&statement_cache_size=0",
         "postgresql+asyncpg://{}?ssl=prefer&prepared_statement_cache_size=0",
         "db+postgresql+psycopg2://{}?client_encoding=utf8&target_session_attrs=read-only",
-        "postgis://{}?conn_max_age=600&currentSchema=public",
+        "postgis://{}?conn_max_age=600&currentSchema=Public",
         "pgsql://{}?ssl=false&ApplicationName=shop&prepareThreshold=0&targetServerType=primary",
     ],
     "mysql": [
@@ -161,7 +161,7 @@ def test_a_schema_is_honoured(database: Any) -> None:
     database.sql('CREATE SCHEMA "Shop-1"')
     assert limiter_at(database.url(table)).consume(5)
     assert limiter_at(f"{database.url(table)}&schema=Shop-1").decide().remaining == 4
-    assert limiter_at(f"{database.url(table)}&currentSchema=Shop-1,public").decide().remaining == 3
+    assert limiter_at(f"{database.url(table)}&currentSchema=%22Shop-1%22,a").decide().remaining == 3
     assert database.count_values(f'"Shop-1".{table}') == 1
     assert is_refused(f"{database.url(table)}&schema=a'b", "the schema must be", ValueError)
 

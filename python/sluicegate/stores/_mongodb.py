@@ -96,7 +96,7 @@ class MongoDB(Database):
         if pid not in self._clients:
             try:
                 client = _Client(self._url, connect=True, **self._settings)
-            except (ValueError, TypeError, OSError) as error:  # Such as for a certificate's file.
+            except (ValueError, TypeError, FileNotFoundError, PermissionError) as error:
                 raise StoreError(str(error)) from None
             if self._clients.setdefault(pid, (client, {}))[0] is client:
                 weakref.finalize(self, _close, client, pid)

@@ -21,7 +21,7 @@ from sluicegate.stores._postgresql_login import (
     resolve,
 )
 from sluicegate.stores._sockets import handshake_timeout, is_ready, server_timeout
-from sluicegate.stores._tls import Tls
+from sluicegate.stores._tls import Mode, Tls
 from sluicegate.stores._url import Url
 
 # A statement that we stop waiting for must stop too, or each would keep a connection. The setting
@@ -125,8 +125,9 @@ class PostgreSQL(Database):
 
 
 def _take_schema(url: Url) -> str:
-    """Of a search path, tables are made in the first schema."""
-    schema = (url.take("schema", "current_schema", "search_path") or "").partition(",")[0].strip()
+    """Of a search path, tables are made in the first schema. Its names are folded, as in SQL."""
+    first = (url.take("current_schema", "search_path") or "").partition(",")[0].strip()
+    schema = url.take("schema") or (first.strip('"') if first.startswith('"') else first.lower())
     if not re.fullmatch(r"[\w-]{0,63}", schema):
         raise url.invalid("the schema must be up to 63 letters, digits, underscores or hyphens")
     return schema
@@ -134,7 +135,9 @@ def _take_schema(url: Url) -> str:
 
 def _take_settings(url: Url) -> dict[str, str]:
     """The URL in libpq's words."""
-    tls = Tls.take_from(url)
+    has_own_roots, tls = "sslrootcert" in url.options, Tls.take_from(url)
+    # To libpq a CA file alone asks for nothing, but to the tools that name it otherwise it does.
+    mode = tls.context_mode() if tls.ca and not has_own_roots else tls.mode
     hosts = url.hosts(5432) if url.authority else []
     given = {
         "host": ",".join(host for host, _ in hosts),
@@ -143,8 +146,8 @@ def _take_settings(url: Url) -> dict[str, str]:
         "password": url.password,
         "dbname": url.path,
         "application_name": url.take("application_name"),
-        "sslmode": None if tls.mode is None else tls.mode.name.lower().replace("_", "-"),
-        "sslrootcert": tls.ca,
+        "sslmode": None if mode is None else mode.name.lower().replace("_", "-"),
+        "sslrootcert": None if tls.waives_checks and mode == Mode.REQUIRE else tls.ca,
         "sslcert": tls.cert,
         "sslkey": tls.key,
     }

@@ -53,7 +53,7 @@ def _switch(on: Mode | None, off: Mode | None = None) -> dict[str, Mode | None]:
 # Each option's values, and the mode that each asks for.
 _OPTIONS: dict[str, dict[str, Mode | None]] = {
     "sslmode": {**_MODES},
-    "ssl": _switch(Mode.REQUIRE, Mode.DISABLE) | _MODES,
+    "ssl": _switch(Mode.REQUIRE, Mode.DISABLE) | _MODES | {"": Mode.REQUIRE},
     "tls": _switch(Mode.VERIFY_FULL, Mode.DISABLE) | _MODES,
     "use_ssl": _switch(Mode.REQUIRE, Mode.DISABLE),
     "require_ssl": _switch(Mode.REQUIRE),
@@ -63,6 +63,7 @@ _OPTIONS: dict[str, dict[str, Mode | None]] = {
     "ssl_verify_identity": _switch(Mode.VERIFY_FULL),
     "ssl_check_hostname": _switch(Mode.VERIFY_FULL),
     "sslaccept": {"strict": Mode.VERIFY_FULL, "accept-invalid-certs": Mode.REQUIRE},
+    "sslfactory": {"org.postgresql.ssl.nonvalidatingfactory": None},
 }
 _CHECKS = ("ssl_verify_cert", "verify_server_certificate")
 
@@ -89,7 +90,7 @@ class Tls:
             for given in url.take_all(name):
                 value = _from_json(given).lower().replace("_", "-")
                 if value not in values:
-                    wanted = " or ".join(it for it in values if not it.isdigit())
+                    wanted = " or ".join(it for it in values if it and not it.isdigit())
                     raise url.invalid(f"{name} must be {wanted}")
                 modes.append(values[value])
                 tls.waives_checks |= value in _NO_CHECK or (name in _CHECKS and not values[value])
@@ -106,6 +107,7 @@ class Tls:
     def context(self) -> ssl.SSLContext:
         """Make one for each connection, since its files may be replaced."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
         mode = self.context_mode() or Mode.PREFER
         context.check_hostname = mode == Mode.VERIFY_FULL
         try:
