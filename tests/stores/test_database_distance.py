@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from support.network import DelayingProxy
 from support.own_store import Dictionary, Link
 from support.servers import wait_for
 
-from sluicegate.stores import _adapt
+from sluicegate.stores import _adapt, _mongodb_pool
 
 Start = Callable[..., Any]
 MANY = "1000000/hour"
@@ -240,6 +241,19 @@ def test_slow_greetings_count_nothing_against_the_host_on_mariadb(database: Any)
         assert limiter.decide().degraded
         wait_until_served(limiter)
         assert database.sql("SHOW GLOBAL STATUS LIKE 'Aborted_connects'") == before
+
+
+@on("mongodb")
+def test_mongodb_is_not_judged_by_its_greeting_nor_reconnected_by_a_caller(database: Any) -> None:
+    with DelayingProxy(database.port, greeting=0.6) as proxy:
+        (store,) = _adapt(database.empty_url(port=proxy.port, timeout=0.5))[1]
+        connection = store.connect()
+        (server,) = connection._client.topology_description.server_descriptions().values()
+        assert server.round_trip_time > 0.5
+        assert connection.replace("key", None, b"", 1)[0] and not connection.is_stale()
+        (pool,) = _mongodb_pool._pools(connection._client)
+        pool.conns[0].conn.get_conn.shutdown(socket.SHUT_WR)  # The server then hangs up.
+        wait_for(connection.is_stale)
 
 
 def test_mongodb_with_tls_from_100_ms_away(lasting_database: Start) -> None:

@@ -55,12 +55,13 @@ class MongoDB(Database):
         if str(given.get("w")) == "0":
             raise url.invalid("with w=0 the server would not say whether a write was made")
         self.max_connections = min(int(given.get("maxpoolsize") or 0) or 8, 8)
-        patience = handshake_timeout(self.timeout) * 1000
         self._settings: dict[str, Any] = url.settings | {
             "w": given.get("w", "majority"),
-            # These are for connecting. Each call has a deadline of its own.
-            "connectTimeoutMS": patience,
-            "socketTimeoutMS": patience,
+            "connectTimeoutMS": handshake_timeout(self.timeout) * 1000,
+            # With `timeoutMS` instead, the driver would take a slow greeting for the length of a
+            # round trip, and refuse every call for some seconds.
+            "socketTimeoutMS": self.timeout * 1000,
+            # The driver would wait in steps of half a second, so `connect` does the waiting.
             "serverSelectionTimeoutMS": 0,
             "timeoutMS": None,
             "readPreference": "primary",
@@ -72,10 +73,12 @@ class MongoDB(Database):
 
     def connect(self) -> _Connection:
         client, shares = self._client()
-        _wait_for_a_primary(client, 2 * handshake_timeout(self.timeout))
+        patience = 2 * handshake_timeout(self.timeout)  # The driver has one deadline for all steps.
+        _wait_for_a_primary(client, patience)
         connection = _Connection(client, shares, self)
         try:
-            connection.prepare()
+            with pymongo.timeout(patience):
+                connection.prepare()
         except BaseException as error:
             connection.close()
             if isinstance(error, errors.OperationFailure) and error.code == _ATLAS_ERROR:
@@ -171,10 +174,10 @@ class _Connection(Connection):
 
     def __init__(self, client: _Client, shares: _Shares, database: MongoDB) -> None:
         self._client, self._database = client, client[database.database]
-        self._rows, self._timeout = self._database[database.collection], database.timeout
+        self._rows = self._database[database.collection]
         # With no `wtimeout`, a write that waits for a replica outlives its client.
         concern = client.write_concern.document
-        most = max(round(server_timeout(self._timeout) * 1000), 1)
+        most = max(round(server_timeout(database.timeout) * 1000), 1)
         self._concern = concern | {"wtimeout": min(concern.get("wtimeout") or most, most)}
         self._shares, self._share = shares, object()
         shares[self._share] = False
@@ -182,16 +185,14 @@ class _Connection(Connection):
     def prepare(self) -> None:
         add_socket(self._client, len(self._shares))
         self._shares[self._share] = True
-        with pymongo.timeout(handshake_timeout(self._timeout)):
-            if "expires_1" not in self._rows.index_information():
-                index = {"key": {"expires": 1}, "name": "expires_1", "expireAfterSeconds": 0}
-                self._database.command(
-                    "createIndexes", self._rows.name, indexes=[index], writeConcern=self._concern
-                )
+        if "expires_1" not in self._rows.index_information():
+            index = {"key": {"expires": 1}, "name": "expires_1", "expireAfterSeconds": 0}
+            self._database.command(
+                "createIndexes", self._rows.name, indexes=[index], writeConcern=self._concern
+            )
 
     def read(self, key: str) -> Row | None:
-        with pymongo.timeout(self._timeout):
-            return _row(self._rows.find_one(key))
+        return _row(self._rows.find_one(key))
 
     def replace(
         self, key: str, version: bytes | None, value: bytes, seconds: int | None
@@ -214,8 +215,7 @@ class _Connection(Connection):
         }
         self._may_have_written = True
         try:
-            with pymongo.timeout(self._timeout):
-                reply = self._database.command(command)
+            reply = self._database.command(command)
         except errors.PyMongoError as error:
             self._may_have_written = _leaves_doubt(error)
             if not isinstance(error, errors.DuplicateKeyError):
@@ -227,8 +227,7 @@ class _Connection(Connection):
         return row is not None and row[1] == new, row
 
     def now(self) -> float:
-        with pymongo.timeout(self._timeout):
-            now = self._database.command("hello")["localTime"]
+        now = self._database.command("hello")["localTime"]
         return float(now.replace(tzinfo=now.tzinfo or timezone.utc).timestamp())
 
     def is_stale(self) -> bool:

@@ -2,7 +2,7 @@
 
 PyMongo connects inside whichever call finds its pool empty, and has no public way to add a socket.
 If a release changes what this reaches into, these functions do nothing, and calls connect for
-themselves within their time-out.
+themselves.
 """
 
 from __future__ import annotations
@@ -39,5 +39,12 @@ def _pools(client: pymongo.MongoClient[Any]) -> list[Any]:
 
 
 def _size(pool: Any) -> int:
+    """Drops idle sockets that the server has closed, since a call would replace them itself."""
     with pool.lock:
-        return int(len(pool.conns) + pool.active_sockets)
+        closed = [it for it in pool.conns if it.idle_time_seconds() > 1 and it.conn_closed()]
+        for socket in closed:
+            pool.conns.remove(socket)
+        size: int = len(pool.conns) + pool.active_sockets
+    for socket in closed:
+        socket.close_conn(None)
+    return size
