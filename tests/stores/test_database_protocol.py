@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import signal
 import threading
@@ -54,7 +55,7 @@ def store():
 
 @pytest.mark.parametrize("is_atomic", [True, False])
 def test_the_suite_passes_a_sound_store_and_fails_a_racy_one(is_atomic, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
     pytester.makepyfile(SUITE.format("" if is_atomic else "Dictionary.connect = lambda s: Racy(s)"))
     result = pytester.runpytest_subprocess(*[] if is_atomic else ["-k", "race"])
     outcomes = result.parseoutcomes()

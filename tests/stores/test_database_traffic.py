@@ -16,6 +16,7 @@ from support.servers import wait_for
 from support.web import FastAPI, Flask, admitted, view
 
 from sluicegate import Limiter
+from sluicegate._native import forget_recent_stores
 from sluicegate.keys import everyone
 from sluicegate.stores import _adapt
 
@@ -90,6 +91,7 @@ def test_expired_rows_go_and_live_ones_stay(database):
     assert lasting.allow() and all(brief.consume_many(range(200)))
 
     def rows_after_another_process_has_called():
+        forget_recent_stores()
         Limiter("1/hour", store=database.url(space) + " ", name="lasting").peek()
         return database.count_values(space)
 
