@@ -11,15 +11,21 @@ use pyo3::types::{PyBytes, PyString};
 
 use super::args::timeout;
 use super::clock::unix_nanos;
-use super::driver_io::{PyThreads, interrupt, yielding};
+use super::driver_io::{PyThreads, interrupt, take_interruption, yielding};
 use super::invoke::Arguments;
 use super::invoke::Invoke;
 use crate::clock::Micros;
 use crate::store::database::Databases;
-use crate::store::database::driver::{Connection, Driver, Parker, Row};
+use crate::store::database::driver::{Connection, Deferred, Driver, Parker, Row};
 use crate::store::descriptor::CloseDetector;
+use crate::store::location;
 use crate::store::remote::threads::Threads;
 use crate::store::remote::{Failure, generation};
+
+#[pyfunction]
+pub fn database_of(scheme: &str) -> Option<&'static str> {
+    location::database_of(scheme)
+}
 
 /// `databases` is a list with one for each server.
 pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
@@ -31,6 +37,7 @@ pub fn open(databases: &Bound<'_, PyAny>) -> PyResult<Databases> {
             max_connections: database.getattr("max_connections")?.extract::<usize>()?.max(1),
             clock_error: (error.clamp(0.0, 86_400.0) * 1e6) as Micros,
             timeout: timeout("a store's timeout", &database.getattr("timeout")?)?,
+            replaces_expired_rows: database.getattr("_replaces_expired_rows")?.extract()?,
             database: Arc::new(database.unbind()),
         }) as Box<dyn Driver>)
     };
@@ -46,6 +53,7 @@ struct PyDriver {
     max_connections: usize,
     clock_error: Micros,
     timeout: Micros,
+    replaces_expired_rows: bool,
 }
 
 /// Runs `work`, and has `database` say what any exception means.
@@ -87,6 +95,10 @@ impl Driver for PyDriver {
         self.timeout
     }
 
+    fn replaces_expired_rows(&self) -> bool {
+        self.replaces_expired_rows
+    }
+
     fn caller(&self) -> Result<u64, Failure> {
         static THREADING: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
         ask(&self.database, |py| {
@@ -121,6 +133,11 @@ impl Driver for PyDriver {
 
     fn threads(&self) -> &'static dyn Threads {
         &PyThreads
+    }
+
+    fn defer(&self, failure: Failure) -> Deferred {
+        let exception = take_interruption();
+        Box::new(|| exception.map_or(failure, interrupt))
     }
 }
 
@@ -187,6 +204,13 @@ impl Connection for PyConnection {
                 let (is_written, found) = result.extract()?;
                 Ok((is_written, row(&found)?))
             })
+        })
+    }
+
+    fn may_have_written(&self) -> bool {
+        Python::attach(|py| {
+            let doubt = self.connection.bind(py).getattr(intern!(py, "_may_have_written"));
+            doubt.and_then(|doubt| doubt.extract()).unwrap_or(true)
         })
     }
 

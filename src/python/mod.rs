@@ -37,6 +37,7 @@ mod _native {
             TokenBucket,
         },
         clock::ManualClock,
+        database::database_of,
         decision::Decision,
         gate::admission::{RequestAdmission, start_upkeep},
         gate::budget::{Budget, check_cost, check_on_error, read_max_wait},
