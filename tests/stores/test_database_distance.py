@@ -94,8 +94,14 @@ def test_a_distant_process_that_keeps_winning_still_lets_another_in() -> None:
 def test_threads_on_one_distant_key_go_in_one_write_and_not_in_two() -> None:
     store = Distant(0.05)
     limiter = limiter_at(store, MANY, on_error="raise")
+
+    def call(_: int) -> None:
+        for _ in range(15):
+            assert limiter.allow()
+            time.sleep(0.001)  # The app's own work, which is enough to miss a write.
+
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda _: all(limiter.allow() for _ in range(15)), range(4)))
+        list(pool.map(call, range(4)))
     assert store.callers_trips().count("replace") < 28  # Two groups in turn would make 30.
 
 
