@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 SYSTEM = VENV / "system"
+PARALLEL = "--numprocesses=auto", "--maxprocesses=4"
 OLD_FASTAPI = "fastapi==0.128.0"  # From before routers stopped being flattened.
 DAPHNE = VENV / "daphne"  # Kept apart, since it brings pyOpenSSL, which changes how PyMongo works.
 
@@ -65,8 +66,10 @@ def test(*arguments: str) -> None:
     if not old.exists():
         module("pip", "install", "-q", "--no-warn-conflicts", "--target", old, OLD_FASTAPI)
     on_fastapi = ["tests/gate", "tests/compat/test_compat_slowapi.py"]
-    module("pytest", "-q", *on_fastapi, "-Wignore::DeprecationWarning", PYTHONPATH=str(old))
-    return module("pytest", "-q")
+    module(
+        "pytest", "-q", *PARALLEL, *on_fastapi, "-Wignore::DeprecationWarning", PYTHONPATH=str(old)
+    )
+    return module("pytest", "-q", *PARALLEL)
 
 
 def lint() -> None:
