@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -11,7 +12,6 @@ from itertools import repeat
 from typing import Any
 from uuid import UUID
 
-import floodgate
 import limits
 import rust_py_rate_limit
 import throttled
@@ -136,6 +136,10 @@ def with_a_second_thread() -> Iterator[Row]:
     yield from keyed("logs still growing, a second thread alive", sample, 1000, (None,), fresh=True)
     done.set()
     thread.join()
+    if sys.version_info >= (3, 15):
+        return  # floodgate-rs 0.1.3 crashes there.
+    import floodgate
+
     ours = Fresh(lambda: each(Limiter("1000/hour", release_gil=False).allow, sample))
     theirs = Fresh(lambda: each(floodgate.FixedMapping(1000, timedelta(hours=1)).trigger, sample))
     took = race({"ours": ours, "theirs": theirs})
