@@ -193,7 +193,7 @@ impl Rule {
         let rule = Rule::new(kind, limit, span as Micros, String::new()).ok()?;
         let is_sound =
             [tokens, period].iter().all(|number| (1..=EXACT_IN_A_DOUBLE).contains(number))
-                && id & !0xfc0 == rule.id
+                && id % 64 == kind as u64
                 && (kind != CalendarMonths || rule.span >= MONTH);
         is_sound.then(|| Rule { id, refill: Refill::new(tokens, period), ..rule })
     }

@@ -94,7 +94,9 @@ class AsyncLimiter:
         if (started := self._limiter._start_entering()) is not True:
             reservation = await drive_async(started)
             if self._entered is not None:
-                self._entered.append(AsyncReservation(reservation))
+                # As in `with`, the slots that a fallback granted are freed first.
+                place = len(self._entered) if reservation.decision.degraded else 0
+                self._entered.insert(place, AsyncReservation(reservation))
 
     async def __aexit__(self, *_exception: object) -> None:
         if self._entered is not None:

@@ -23,7 +23,7 @@ pub struct Decision {
     remaining: u64,
     /// Whether the store was failing, so that `on_error` decided.
     #[pyo3(get)]
-    degraded: bool,
+    pub degraded: bool,
     retry_after: Micros,
     reset_after: Micros,
     rules: Arc<[Rule]>,

@@ -38,7 +38,8 @@ pub struct Limiter {
     has_slots: bool,
     /// Whether a take needs only the key: no slot, no server, and no clock to call.
     pub takes_locally: bool,
-    /// The slots of the `with` blocks in progress. They are all alike, so any block frees any.
+    /// The slots of the `with` blocks in progress. Any block frees the last, and those that a
+    /// fallback granted are put there, so that the store counts as many of the blocks as it can.
     entered: Option<Py<PyList>>,
     aio: OnceLock<Py<PyAny>>,
     own_budget: OnceLock<Arc<Budget>>,
@@ -367,7 +368,11 @@ impl Limiter {
 
     fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
         let result = finish(self._start_entering(py)?)?;
-        self.entered.iter().try_for_each(|entered| entered.bind(py).append(&result))
+        let Some(entered) = self.entered.as_ref().map(|it| it.bind(py)) else { return Ok(()) };
+        match result.cast::<Reservation>()?.try_borrow()?.decision().degraded {
+            true => entered.append(&result),
+            false => entered.insert(0, &result),
+        }
     }
 
     #[pyo3(signature = (*_exception))]

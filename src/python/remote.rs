@@ -8,9 +8,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyString};
 
 use super::driver_io::run_io;
+use super::invoke::Invoke;
 use super::store::StoreError;
 use super::{database, hooks, redis_client};
 use crate::key::{Digest, Key};
@@ -63,8 +65,9 @@ pub fn recent(store: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Remote>>> {
 
 /// Lets go of the stores that no limiter uses, so that their connections are closed in good order.
 #[pyfunction]
-pub fn forget_recent_stores() {
-    let _dropped_unlocked = std::mem::take(&mut *RECENT.lock());
+pub fn forget_recent_stores(py: Python<'_>) -> PyResult<()> {
+    let recent = std::mem::take(&mut *RECENT.lock());
+    recent.iter().try_for_each(|(_, it)| run_io(py, &*it.server, || it.wait_for_backfills()))
 }
 
 pub fn open_url(
@@ -121,6 +124,11 @@ fn connect(
     server: impl Server + 'static,
     max_memory: Option<u64>,
 ) -> PyResult<Arc<Remote>> {
+    static AT_EXIT: PyOnceLock<()> = PyOnceLock::new();
+    AT_EXIT.get_or_try_init(py, || {
+        let forget = wrap_pyfunction!(forget_recent_stores, py)?;
+        py.import("atexit")?.invoke_method("register", (forget,)).map(drop)
+    })?;
     let name = Digest::PUBLIC.of(&Key::text(server.describe().as_bytes())).1;
     let remote = Remote::new(Box::new(server), shared::open_fallback(name, max_memory)?);
     run_io(py, &*remote.server, || remote.check())??;

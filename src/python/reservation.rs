@@ -160,7 +160,7 @@ impl Reservation {
 
     /// How things stood just after the tokens were taken.
     #[getter]
-    fn decision(&self) -> Decision {
+    pub fn decision(&self) -> Decision {
         let claim = &self.admission.claims()[0];
         Decision::new(claim.rules(), &claim.outcomes)
     }

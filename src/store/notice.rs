@@ -12,6 +12,7 @@ pub enum Event {
     Failed = 4,
     Recovered = 8,
     Unserved = 16,
+    FallbackFull = 32,
 }
 
 #[derive(Default)]
@@ -51,6 +52,12 @@ impl Notices {
         self.note_now_and_then(Event::Unserved);
     }
 
+    /// Whether live keys have been dropped since this was last asked. It is for a store whose own
+    /// notices nobody logs.
+    pub fn has_dropped_keys(&self) -> bool {
+        self.any() && self.unsaid.swap(0, Relaxed) & Event::Full as u32 != 0
+    }
+
     fn note_now_and_then(&self, event: Event) {
         let now = clock::uptime();
         if now >= self.quiet_until.load(Relaxed) {
@@ -67,8 +74,14 @@ impl Notices {
     #[cold]
     pub fn take(&self) -> Vec<String> {
         let unsaid = self.unsaid.swap(0, Relaxed);
-        let events =
-            [Event::Full, Event::Damaged, Event::Unserved, Event::Failed, Event::Recovered];
+        let events = [
+            Event::Full,
+            Event::Damaged,
+            Event::Unserved,
+            Event::Failed,
+            Event::FallbackFull,
+            Event::Recovered,
+        ];
         events
             .into_iter()
             .filter(|event| unsaid & *event as u32 != 0)
@@ -83,6 +96,11 @@ impl Notices {
                  a larger max_memory would keep them",
                 self.evicted.load(Relaxed)
             ),
+            Event::FallbackFull => {
+                "the fallback is full, and has dropped the counts of some keys, \
+                the least used first; a larger max_memory would keep them"
+                    .into()
+            }
             Event::Damaged => "part of the store was damaged, so its keys start afresh".into(),
             Event::Failed => {
                 self.cause.with(|cause| format!("{cause}; on_error applies meanwhile"))

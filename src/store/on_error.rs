@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::notice::Event;
 use super::remote::Call;
 use super::remote::fallback::Fallback;
 use super::{Action, Backend, Charge, Current, Order, Outcomes, Store, StoreError, leases};
@@ -71,23 +72,29 @@ impl Store {
         Ok(outcomes.collect())
     }
 
-    /// For orders about what the store itself has granted. A refund is out of reach, and those
-    /// tokens expire by themselves. Debts and slots go on in the fallback.
+    /// For orders about what the store itself has granted. Refunds wait for it to come back. Debts
+    /// and slots go on in the fallback.
     fn fail_over_orders(
         &self,
         reached: Reached,
         orders: &[Order],
         charges: &[Charge],
     ) -> Result<Outcomes, StoreError> {
-        if self.on_error != OnError::Local || self.remote().is_none() {
-            return Ok(Outcomes::new());
+        let Some(remote) = self.remote() else { return Ok(Outcomes::new()) };
+        let rules = charges.iter().flat_map(|it| it.rules.iter().map(|rule| (it.key, rule)));
+        let mut local = orders.to_vec();
+        for (order, (key, rule)) in local.iter_mut().zip(rules) {
+            if matches!(order.op, Op::Refund(_)) && reached == Reached::No {
+                remote.refund_later(rule, key, *order, self.clock.given());
+            }
+            if matches!(order.op, Op::Refund(_)) && rule.kind != Kind::Concurrent {
+                order.op = Op::Peek;
+            }
         }
-        let rules = charges.iter().flat_map(|charge| charge.rules);
-        let orders = orders.iter().zip(rules).map(|(order, rule)| match order.op {
-            Op::Refund(_) if rule.kind != Kind::Concurrent => Order { op: Op::Peek, ..*order },
-            _ => *order,
-        });
-        self.decide_in_fallback(reached, Action::Each(&orders.collect::<Vec<_>>()), charges)
+        match self.on_error {
+            OnError::Local => self.decide_in_fallback(reached, Action::Each(&local), charges),
+            _ => Ok(Outcomes::new()),
+        }
     }
 
     /// For orders about what `on_error` has granted.
@@ -139,6 +146,9 @@ impl Store {
         if let (Some(notes), Reached::No) = (notes, reached) {
             let call = Call { action, charges: charges.into(), given_time, prefetch: 0 };
             notes.note_change(&call, &outcomes);
+        }
+        if let Some(remote) = self.remote().filter(|_| store.notices().has_dropped_keys()) {
+            remote.notices.note(Event::FallbackFull);
         }
         outcomes.iter_mut().for_each(|outcome| outcome.degraded = true);
         Ok(outcomes)

@@ -7,7 +7,9 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 
+import httpx
 import pytest
 from support.own_store import Dictionary, Link
 from support.servers import free_port, wait_for
@@ -15,6 +17,10 @@ from support.web import Flask, admitted, send, view
 
 from sluicegate import Limiter, RateLimitExceeded, StoreError
 from sluicegate._native import forget_recent_stores
+from sluicegate.compat.limits import parse
+from sluicegate.compat.limits.storage import storage_from_string
+from sluicegate.compat.limits.strategies import STRATEGIES
+from sluicegate.httpx import Transport
 from sluicegate.keys import everyone
 
 ALGORITHMS = ["sliding-log", "sliding-counter", "weighted-counter", "fixed-window", "token-bucket"]
@@ -137,6 +143,104 @@ def test_a_backfill_whose_reply_is_lost_goes_again_and_counts_once(here, there, 
         monkeypatch.setattr(Link, "replace", lose_the_reply)
     wait_for(lambda: lost and not limiter.peek().degraded)
     assert limiter.peek().remaining == other.peek().remaining == 7
+
+
+@contextlib.contextmanager
+def refusing_values(machine, monkeypatch, is_refused):
+    """Probes still pass, since they write no value. Gives a list with each refused write."""
+    replace, refused = Link.replace, []
+
+    def refuse(link, key, version, value, seconds):
+        if value and link.database is machine and is_refused():
+            raise TimeoutError(refused.append(key))
+        return replace(link, key, version, value, seconds)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "replace", refuse)
+        yield refused
+
+
+def test_a_call_is_decided_on_every_outage_of_its_key(here, monkeypatch):
+    limiter, caller = here.limiter("100/hour"), threading.current_thread()
+    with refusing_values(
+        here, monkeypatch, lambda: threading.current_thread() != caller
+    ) as refused:
+        for tokens in [10, 50]:
+            with here.cut_off():
+                assert limiter.consume(tokens)
+            wait_for(lambda: refused)
+        decision = limiter.decide(60)
+    assert (decision.allowed, decision.remaining, decision.degraded) == (False, 40, False)
+
+
+def test_a_backfill_that_fails_is_tried_again_with_no_call(here, there, monkeypatch):
+    limiter = here.limiter()
+    with refusing_values(here, monkeypatch, lambda: True) as refused:
+        with here.cut_off():
+            assert limiter.consume(3)
+        wait_for(lambda: refused)
+    wait_for(lambda: there.limiter().peek().remaining == 7)
+
+
+def test_a_transports_calls_are_backfilled(here, there):
+    limiter, upstream = here.limiter("100/hour"), httpx.MockTransport(lambda _: httpx.Response(200))
+    with httpx.Client(transport=Transport(limiter, upstream)) as client, here.cut_off():
+        assert all(client.get("http://api").is_success for _ in range(7))
+    wait_for(lambda: there.limiter("100/hour").peek(1, "api").remaining == 93)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_drop_ins_hits_are_backfilled(fleet, strategy):
+    storage = storage_from_string(f"redis://127.0.0.1:{(port := free_port())}", on_error="local")
+    window, item = STRATEGIES[strategy](storage), parse("10/day")
+    assert all(window.hit(item, "a") for _ in range(3))
+    fleet.start(port=port)
+    other = STRATEGIES[strategy](storage_from_string(f"redis://localhost:{port}"))
+    wait_for(lambda: other.get_window_stats(item, "a").remaining == 7)
+
+
+def test_what_is_given_back_in_an_outage_is_free_once_it_is_over(here, there):
+    rate = "100/hour; 1 concurrent"
+    with here.limiter(rate, on_error="deny").reserve(30) as reservation, here.cut_off():
+        reservation.settle(10)
+        reservation.release()
+    with here.limiter(rate).reserve(0):
+        assert there.limiter(rate).peek().retry_after == 1
+    assert there.limiter("100/hour").peek().remaining == 90
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_block_from_an_outage_frees_no_slot_on_the_server(here, there, is_async):
+    limiter = here.limiter("3 concurrent")
+    enter, leave = limiter.__enter__, limiter.__exit__
+    if is_async:
+        enter, leave = (
+            lambda: asyncio.run(limiter.__aenter__()),
+            lambda: asyncio.run(limiter.__aexit__()),
+        )
+    with here.cut_off():
+        enter()
+    enter()
+    leave()
+    assert there.limiter("3 concurrent").peek().remaining == 2
+    leave()
+    assert there.limiter("3 concurrent").peek().remaining == 3
+
+
+def test_a_reset_from_long_ago_is_not_sent(here, there, clock):
+    limiter, other = (machine.limiter("10/day", clock=clock) for machine in (here, there))
+    with here.cut_off():
+        limiter.reset()
+        clock.advance(61)
+        assert other.consume(4) and limiter.allow()
+    assert limiter.peek().remaining == other.peek().remaining == 5
+
+
+def test_a_fallback_that_drops_keys_says_so(here, caplog):
+    limiter = here.limiter(max_memory=65_536)
+    with here.cut_off():
+        limiter.consume_many(range(2000))
+    assert sum("the fallback is full" in message for message in caplog.messages) == 1
 
 
 def test_a_reset_is_followed_before_an_outage_and_sent_after_one(here, there):

@@ -1,15 +1,10 @@
 """Stores that are given as objects, and what a store of your own has to do."""
 
-import atexit
-
-from sluicegate._native import forget_recent_stores
 from sluicegate.stores._database import Connection, Database, Row
 from sluicegate.stores._redis_client import RedisClient
 from sluicegate.stores._url import Url
 
 __all__ = ["Connection", "Database", "RedisClient", "Row"]
-
-atexit.register(forget_recent_stores)
 
 
 def _adapt(store: object) -> tuple[str, RedisClient | list[Database]]:

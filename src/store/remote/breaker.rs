@@ -62,7 +62,7 @@ impl Remote {
             }
             Ok(Some(Ok(()))) => {
                 self.outages.with(|outages| outages.is_probing = false);
-                self.start_backfilling();
+                self.resume_backfilling();
             }
         }
         Ok(())
@@ -75,7 +75,7 @@ impl Remote {
     ) -> Results {
         let down = self.outages.with(|outages| outages.down.clone());
         let results = if down.is_empty() {
-            self.apply_after_backfills(calls, io).await
+            self.apply_after_backlog(calls, io).await
         } else {
             let failed = |call: &Call| {
                 let cause = self.cause(&down, call.charges[0].key)?;
@@ -83,7 +83,7 @@ impl Remote {
             };
             let known: Vec<_> = calls.iter().map(failed).collect();
             let up = still_open(calls, &known);
-            fill_gaps(known, self.apply_after_backfills(&up, io).await).collect()
+            fill_gaps(known, self.apply_after_backlog(&up, io).await).collect()
         };
         for (call, result) in calls.iter().zip(&results) {
             let key = call.charges[0].key;
@@ -163,6 +163,6 @@ impl Remote {
                 self.notices.note(Event::Recovered);
             }
         });
-        self.start_backfilling();
+        self.resume_backfilling();
     }
 }

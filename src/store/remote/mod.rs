@@ -22,6 +22,7 @@ use super::shared::Shared;
 use super::{Action, Charge, Order, Outcomes, all_fit};
 use crate::clock::{self, Micros};
 use crate::key::Digest;
+use backfill::Backlog;
 use breaker::Outages;
 use fallback::Fallback;
 use prefetch::Stashes;
@@ -178,12 +179,12 @@ pub struct Remote {
     outages: PerProcess<Outages>,
     refusals: PerProcess<Refusals>,
     stashes: PerProcess<Stashes>,
-    is_backfilling: PerProcess<bool>,
+    backlog: PerProcess<Backlog>,
 }
 
 impl Remote {
     pub fn new(server: Box<dyn Server>, fallback: Arc<Shared>) -> Arc<Remote> {
-        let (notices, overrides, outages, refusals, stashes, is_backfilling) = Default::default();
+        let (notices, overrides, outages, refusals, stashes, backlog) = Default::default();
         let fallback = Fallback(fallback);
         Arc::new(Remote {
             server,
@@ -193,7 +194,7 @@ impl Remote {
             outages,
             refusals,
             stashes,
-            is_backfilling,
+            backlog,
         })
     }
 

@@ -9,9 +9,12 @@ mod pending;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use smallvec::SmallVec;
+
 use super::Call;
-use crate::algorithm::Op;
+use super::backfill::Outgoing;
 use crate::algorithm::snapshot::{self, Snapshot};
+use crate::algorithm::{self, LEASE, Op};
 use crate::clock::{self, Clock, Micros, SECOND};
 use crate::decision::{Outcome, Receipt};
 use crate::key::{Digest, Key};
@@ -19,7 +22,7 @@ use crate::rule::{Kind, Rule};
 use crate::store::local::{self, KeyRecords};
 use crate::store::shared::Shared;
 use crate::store::table::Id;
-use crate::store::{Action, Backfill, Charge, Outcomes, all_fit};
+use crate::store::{Action, Backfill, Charge, Command, Outcomes, all_fit};
 use pending::Pending;
 
 /// Notes have ids that no rule has. A snapshot's is its rule's with this bit.
@@ -31,22 +34,6 @@ const SENT: u64 = 0x30;
 const MOST_OVERTAKEN: Micros = 5 * SECOND;
 
 pub struct Fallback(pub Arc<Shared>);
-
-/// A backfill, with the one charge that it is for.
-pub struct Outgoing {
-    backfill: Backfill,
-    rules: Vec<Rule>,
-    key: Digest,
-    given_time: Option<Micros>,
-}
-
-impl Outgoing {
-    pub fn call(&self) -> Call<'_> {
-        let charges = [Charge { rules: &self.rules, key: self.key, tokens: 0 }][..].into();
-        let action = Action::Backfill(&self.backfill);
-        Call { action, charges, given_time: self.given_time, prefetch: 0 }
-    }
-}
 
 /// What the fallback has for one key.
 struct Notes<'a> {
@@ -74,7 +61,7 @@ impl Fallback {
     pub fn follow(&self, call: &Call, outcomes: &Outcomes) {
         let (is_admitted, mut outcomes) = (all_fit(outcomes), outcomes.iter().enumerate());
         for charge in &call.charges {
-            let own: smallvec::SmallVec<_, 2> = charge.rules.iter().zip(&mut outcomes).collect();
+            let own: SmallVec<_, 2> = charge.rules.iter().zip(&mut outcomes).collect();
             self.with(charge.key, call.given_time, |notes| {
                 match call.action {
                     Action::Reset => notes.records.forget(),
@@ -160,6 +147,11 @@ impl Fallback {
         keys
     }
 
+    /// Whether the key has changed since a backfill that is still to be answered.
+    pub fn has_two_backfills(&self, key: Digest, given_time: Option<Micros>) -> bool {
+        self.with(key, given_time, |notes| notes.pending(SENT).and(notes.pending(UNSENT))).is_some()
+    }
+
     /// The key's next backfill. It stays the same until `follow` has seen the server's answer.
     pub fn next_backfill(&self, key: Digest, given_time: Option<Micros>) -> Option<Outgoing> {
         self.with(key, given_time, |notes| {
@@ -174,7 +166,7 @@ impl Fallback {
             })?;
             let source = Fallback::own_key(self.0.secret, Digest::PUBLIC).1 >> 16;
             let (backfill, rules) = pending.backfill(source, notes.records.now());
-            Some(Outgoing { backfill, rules, key, given_time })
+            Some(Outgoing { command: Command::Backfill(backfill.into()), rules, key, given_time })
         })
     }
 }
@@ -229,8 +221,8 @@ impl Notes<'_> {
         let unsent = pending.iter().flatten().map(|pending| pending.tokens(rule, now)).sum();
         let mut state = self.records.read(own).to_vec();
         let mut state = snapshot::restore(rule, snapshot, &mut state, unsent, time)?;
-        let outcome = crate::algorithm::step(rule, &mut state, time, Op::Peek, 0, true)?.outcome;
-        let keep_for = outcome.reset_after.max(crate::algorithm::LEASE);
+        let outcome = algorithm::step(rule, &mut state, time, Op::Peek, 0, true)?.outcome;
+        let keep_for = outcome.reset_after.max(LEASE);
         self.records.write(own, &state, keep_for, rule.share_used(outcome.remaining));
         Some(())
     }

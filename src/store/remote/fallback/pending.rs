@@ -5,18 +5,18 @@
 //! rule: [ kind | id | limit | span | refill | refill | entries | end, tokens | end, tokens... ]
 //! ```
 
-use crate::clock::Micros;
+use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
 use crate::key::Digest;
 use crate::rate;
-use crate::rule::{DAY, Kind, MAX_AMOUNT, Rule};
+use crate::rule::{Kind, MAX_AMOUNT, Rule};
 use crate::store::Backfill;
 
 /// A state starts with a time, and this is none.
 pub const MARK: u64 = 0xb0 << 56;
 const NO_TIME: Micros = Micros::MIN;
-/// After this long, a reset would forget mostly what came after it.
-const RESET_LASTS: Micros = DAY;
+/// A reset that reaches the server late also forgets what other machines have added meanwhile.
+const RESET_LASTS: Micros = 60 * SECOND;
 /// Tokens that stop counting in the same slice of a window are one entry. So one can come back
 /// late by a sixteenth of the window, and never early.
 const SLICES: Micros = 16;
@@ -173,7 +173,6 @@ fn still_counting(rule: &Rule, entries: &[Entry], now: Micros) -> Vec<Entry> {
 mod tests {
     use super::*;
     use crate::algorithm::{self, Op};
-    use crate::clock::SECOND;
 
     /// An hour of takes, ten times as many as fit, and the state that they leave.
     fn after_an_hour(rule: &Rule, chance: &mut fastrand::Rng) -> (Pending, Vec<u64>, Micros) {
