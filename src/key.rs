@@ -88,6 +88,10 @@ impl Digest {
         Digest::new(self.0, self.1)
     }
 
+    pub fn with_limit_tag(self, tag: u16) -> Digest {
+        Digest(self.0, self.1, tag.into())
+    }
+
     /// This digest, as a key of the same limit as `other`.
     pub fn beside(self, other: Digest) -> Digest {
         Digest(self.0, self.1, other.2)

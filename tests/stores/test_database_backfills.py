@@ -51,6 +51,20 @@ def test_a_write_that_timed_out_on_a_lock_is_made_up_for(kind: str, database: An
     assert used(limiter) == 2
 
 
+@on("postgresql")
+def test_a_backfill_and_a_caller_take_turns_at_a_locked_row(database: Any) -> None:
+    limiter = Limiter("100/hour", store=database.url("turns", timeout=0.8), name="x")
+    assert limiter.allow()
+    with database.admin() as admin, admin.cursor() as cursor:
+        cursor.execute("BEGIN")
+        cursor.execute("SELECT * FROM turns FOR UPDATE")
+        assert limiter.decide().degraded
+        wait_for(database.count_lock_waits)
+        assert limiter.decide().degraded
+    wait_for(lambda: not limiter.peek().degraded)
+    assert limiter.peek().remaining == 97
+
+
 @on("mysql")
 def test_a_write_to_a_read_only_server_is_made_up_for(database: Any) -> None:
     database.sql("CREATE USER plain")

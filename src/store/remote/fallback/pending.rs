@@ -1,7 +1,7 @@
 //! What a fallback has done to one key, until the server has it.
 //!
 //! ```text
-//! [ MARK | key | key | number | end of a reset | given time | rule... ]
+//! [ MARK | key | key | limit tag | number | end of a reset | given time | rule... ]
 //! rule: [ kind | id | limit | span | refill | refill | entries | end, tokens | end, tokens... ]
 //! ```
 
@@ -38,7 +38,6 @@ type Entry = (Micros, u64);
 
 impl Pending {
     pub fn new(key: Digest) -> Pending {
-        let key = key.alone();
         Pending { key, number: 0, given_time: None, reset_ends: NO_TIME, rules: Vec::new() }
     }
 
@@ -108,7 +107,8 @@ impl Pending {
 
     pub fn encode(&self) -> Vec<u64> {
         let times = [self.reset_ends, self.given_time.unwrap_or(NO_TIME)].map(|time| time as u64);
-        let mut words = vec![MARK, self.key.0, self.key.1, self.number, times[0], times[1]];
+        let (key, tag) = (self.key, self.key.limit_tag().into());
+        let mut words = vec![MARK, key.0, key.1, tag, self.number, times[0], times[1]];
         for (rule, entries) in &self.rules {
             words.extend(rule.to_words());
             words.push(entries.len() as u64);
@@ -119,7 +119,7 @@ impl Pending {
 
     /// `None` if the words are no such note. They come from shared memory, so may be anything.
     pub fn decode(words: &[u64]) -> Option<Pending> {
-        let (&[MARK, first, second, number, reset_ends, time], mut rest) =
+        let (&[MARK, first, second, tag, number, reset_ends, time], mut rest) =
             words.split_first_chunk()?
         else {
             return None;
@@ -135,7 +135,7 @@ impl Pending {
             rest = after;
         }
         Some(Pending {
-            key: Digest::new(first, second),
+            key: Digest::new(first, second).with_limit_tag(tag as u16),
             number: number % (1 << 53),
             given_time: (time as Micros != NO_TIME).then(|| sane(time)),
             reset_ends: if reset_ends as Micros == NO_TIME { NO_TIME } else { sane(reset_ends) },
@@ -176,7 +176,7 @@ mod tests {
 
     /// An hour of takes, ten times as many as fit, and the state that they leave.
     fn after_an_hour(rule: &Rule, chance: &mut fastrand::Rng) -> (Pending, Vec<u64>, Micros) {
-        let (mut pending, mut now) = (Pending::new(Digest::PUBLIC), 0);
+        let (mut pending, mut now) = (Pending::new(Digest::PUBLIC.with_limit_tag(7)), 0);
         let mut state = vec![0; algorithm::fresh_words(rule)];
         while now < 3600 * SECOND {
             now += chance.i64(0..SECOND / 5);
