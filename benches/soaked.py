@@ -181,8 +181,11 @@ def wsgi() -> Callable[..., Any]:
     def watched(environ: Any, start_response: Any) -> Iterator[bytes]:
         with worker.serving():
             body: Any = app(environ, start_response)
-            with contextlib.closing(body):
+            try:
                 yield from body
+            finally:
+                if hasattr(body, "close"):  # A refusal's body is a list.
+                    body.close()
 
     app = flask.Flask(__name__)
     for view in views(partial(Gate, app)):
