@@ -88,13 +88,9 @@ impl Digest {
         Digest::new(self.0, self.1)
     }
 
+    /// This digest, as a key of the limit that has this tag.
     pub fn with_limit_tag(self, tag: u16) -> Digest {
         Digest(self.0, self.1, tag.into())
-    }
-
-    /// This digest, as a key of the same limit as `other`.
-    pub fn beside(self, other: Digest) -> Digest {
-        Digest(self.0, self.1, other.2)
     }
 }
 

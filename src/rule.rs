@@ -11,6 +11,8 @@ pub const WEEK: Micros = 7 * DAY;
 pub const MONTH: Micros = 2_629_746 * SECOND;
 pub const MIN_SPAN: Micros = 1000;
 pub const MAX_SPAN: Micros = 3653 * DAY;
+/// A rule's id, divided by this, leaves its kind, which is never zero.
+pub const RULE_KINDS: u64 = 64;
 
 /// The numbers are part of the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,7 +195,7 @@ impl Rule {
         let rule = Rule::new(kind, limit, span as Micros, String::new()).ok()?;
         let is_sound =
             [tokens, period].iter().all(|number| (1..=EXACT_IN_A_DOUBLE).contains(number))
-                && id % 64 == kind as u64
+                && id % RULE_KINDS == kind as u64
                 && (kind != CalendarMonths || rule.span >= MONTH);
         is_sound.then(|| Rule { id, refill: Refill::new(tokens, period), ..rule })
     }

@@ -49,7 +49,9 @@ pub fn recent(store: &Bound<'_, PyAny>) -> PyResult<Option<Arc<Remote>>> {
     let url = store.cast::<PyString>().ok().map(|url| url.to_str()).transpose()?;
     let mut recent = RECENT.lock();
     let place = recent.iter().rposition(|(given, _)| match given {
-        Given::Url(text, folder) => url == Some(text) && *folder == folder_of(text),
+        Given::Url(text, folder) => {
+            url == Some(text) && (folder.is_none() || *folder == std::env::current_dir().ok())
+        }
         Given::Object(object) => object.is(store),
     });
     Ok(place.and_then(|place| {

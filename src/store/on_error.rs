@@ -83,11 +83,12 @@ impl Store {
         let Some(remote) = self.remote() else { return Ok(Outcomes::new()) };
         let rules = charges.iter().flat_map(|it| it.rules.iter().map(|rule| (it.key, rule)));
         let mut local = orders.to_vec();
-        for (order, (key, rule)) in local.iter_mut().zip(rules) {
-            if matches!(order.op, Op::Refund(_)) && reached == Reached::No {
+        let refunds = local.iter_mut().zip(rules).filter(|(it, _)| matches!(it.op, Op::Refund(_)));
+        for (order, (key, rule)) in refunds {
+            if reached == Reached::No {
                 remote.refund_later(rule, key, *order, self.clock.given());
             }
-            if matches!(order.op, Op::Refund(_)) && rule.kind != Kind::Concurrent {
+            if rule.kind != Kind::Concurrent {
                 order.op = Op::Peek;
             }
         }

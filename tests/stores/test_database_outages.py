@@ -10,15 +10,12 @@ import threading
 
 import pytest
 from support.database_servers import KINDS, on, on_each, over_a_network
+from support.databases import limiter_at
 from support.redis_servers import Proxy
 from support.servers import wait_for
 
-from sluicegate import Limiter, StoreError
+from sluicegate import StoreError
 from sluicegate._native import forget_recent_stores
-
-
-def limiter_at(url, **options):
-    return Limiter("5/hour", store=url, name="x", **options)
 
 
 def passed(limiter, key="meanwhile"):

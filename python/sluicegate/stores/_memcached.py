@@ -13,7 +13,7 @@ from pymemcache.client.base import Client
 from sluicegate._native import StoreError
 from sluicegate.stores._database import Connection, Database, Row
 from sluicegate.stores._sockets import handshake_timeout, is_ready
-from sluicegate.stores._tls import Mode, Tls, is_untrusted
+from sluicegate.stores._tls import Tls, is_untrusted
 from sluicegate.stores._url import Url
 
 # The server takes a longer expiry for a date, which has to fit in 31 bits.
@@ -59,7 +59,7 @@ class _Connection(Connection):
     def __init__(self, database: Memcached) -> None:
         self._prefix, patience = database.prefix, handshake_timeout(database.timeout)
         settings = database.settings | {"timeout": patience, "connect_timeout": patience}
-        if (database.tls.context_mode() or Mode.DISABLE) >= Mode.REQUIRE:
+        if database.tls.is_required():
             settings.setdefault("tls_context", database.tls.context())
         self._client = Client(database.server, no_delay=True, **settings)
         try:
@@ -154,7 +154,7 @@ def databases(url: Url) -> list[Database]:
     servers: list[tuple[str, int] | str] = [*url.hosts(11211)]
     if url.path and not url.authority:
         servers = [f"/{url.path}"]
-        if (tls.context_mode() or Mode.DISABLE) >= Mode.REQUIRE:
+        if tls.is_required():
             raise url.invalid("TLS needs a host, and not a socket's path")
     elif url.path or not all(host for host, _ in url.hosts(11211)):
         raise url.invalid("write memcached://host:11211,host2 or memcached:///path/to/socket")

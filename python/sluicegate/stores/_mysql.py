@@ -87,9 +87,8 @@ class MySQL(Database):
 
 class _Driver(pymysql.Connection):  # type: ignore[misc]
     def __init__(self, tls: Tls, **settings: Any) -> None:
-        mode = tls.context_mode()
-        self._tls, self._insists = tls, mode is not None and mode >= Mode.REQUIRE
-        super().__init__(ssl=self._insists or None, ssl_disabled=mode == Mode.DISABLE, **settings)
+        self._tls, is_off = tls, tls.mode == Mode.DISABLE
+        super().__init__(ssl=tls.is_required() or None, ssl_disabled=is_off, **settings)
 
     def _create_ssl_ctx(self, _: object) -> Any:
         """With no CA file, PyMySQL's own context would not check the server's name."""
@@ -97,7 +96,7 @@ class _Driver(pymysql.Connection):  # type: ignore[misc]
 
     def _request_authentication(self) -> None:
         """Before version 1.2, PyMySQL would go on without TLS."""
-        if self._insists and not self.server_capabilities & CLIENT.SSL:
+        if self._tls.is_required() and not self.server_capabilities & CLIENT.SSL:
             raise pymysql.OperationalError(
                 CR.CR_SSL_CONNECTION_ERROR, "the URL asks for TLS, which the server does not have"
             )
@@ -134,9 +133,8 @@ class _Connection(Connection):
         try:
             self._cursor.execute(f"{waits}; {self._read}", ("",))
             self._cursor.nextset()
-        except (
-            pymysql.ProgrammingError
-        ):  # Only a user who finds no table needs the right to make one.
+        except pymysql.ProgrammingError:
+            # Only a user who finds no table needs the right to make one.
             self._cursor.execute(_CREATE.format(database.table))
 
     def read(self, key: str) -> Row | None:

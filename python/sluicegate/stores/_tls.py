@@ -104,6 +104,9 @@ class Tls:
         least = Mode.VERIFY_CA if self.ca and not self.waives_checks else Mode.REQUIRE
         return max(self.mode or least, least)
 
+    def is_required(self) -> bool:
+        return (self.context_mode() or Mode.DISABLE) >= Mode.REQUIRE
+
     def context(self) -> ssl.SSLContext:
         """Make one for each connection, since its files may be replaced."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

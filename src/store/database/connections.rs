@@ -177,7 +177,7 @@ impl Connections {
             (Ok(()), None) if others_work => {
                 Err(Failure::Unserved("no connection came free within its time-out".into()))
             }
-            (Ok(()), None) => Err(Failure::Outage("it did not answer in time".into())),
+            (Ok(()), None) => Err(Failure::timed_out()),
             (Err(interrupted), verdict) => {
                 verdict.into_iter().flatten().for_each(|connection| self.free(connection));
                 Err(interrupted)

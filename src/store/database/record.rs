@@ -3,7 +3,7 @@
 use crate::algorithm::{self, Op, portable};
 use crate::clock::{Micros, SECOND};
 use crate::decision::Outcome;
-use crate::rule::{DAY, Kind, Rule};
+use crate::rule::{DAY, Kind, RULE_KINDS, Rule};
 use crate::store::remote::{Call, Failure};
 use crate::store::{Action, Backfill, Outcomes, all_fit};
 
@@ -11,9 +11,6 @@ use crate::store::{Action, Backfill, Outcomes, all_fit};
 const MARGIN_FOR_A_GIVEN_CLOCK: Micros = 60 * SECOND;
 /// Databases differ in the dates that they can hold.
 const AS_GOOD_AS_FOR_EVER: Micros = 50 * 365 * DAY;
-/// A rule's id ends in its kind, which is never zero. So a state whose id is a multiple of this is
-/// no rule's: it holds the number of a machine's last backfill.
-const RULE_KINDS: u64 = 64;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Record {
@@ -80,6 +77,7 @@ impl Update {
         self.is_changed |= usage.count() > 0;
     }
 
+    /// A machine's last number is kept in a state whose id has no kind, and so is no rule's.
     fn backfill(&mut self, call: &Call, backfill: &Backfill) {
         let (id, now) = (backfill.source * RULE_KINDS, self.record.written_at);
         let last = self.state(id).and_then(|state| state.words.first());

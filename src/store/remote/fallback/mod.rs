@@ -44,7 +44,7 @@ struct Notes<'a> {
 impl Fallback {
     /// A remote store's digests are no secret, so clients could crowd them into one shard.
     pub fn own_key(secret: Digest, key: Digest) -> Digest {
-        secret.of(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).beside(key)
+        secret.of(&Key::text(bytemuck::bytes_of(&[key.0, key.1]))).with_limit_tag(key.limit_tag())
     }
 
     fn with<T>(
