@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="closes descriptors by number")
 
 DAEMON = """
-import gc, os, sys, tempfile, redis, sluicegate
+import gc, os, sys, tempfile, threading, redis, sluicegate
 store, keys, steps = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
 if "client" in steps:
     store = redis.Redis.from_url(store.partition("?")[0])
@@ -17,6 +17,9 @@ limiter = sluicegate.Limiter("2/hour", store=store, name="x", on_error="raise")
 assert limiter.allow("early")
 if "unlink" in steps:
     os.unlink(sluicegate._native.shared_path_prefixes()[0] + store.removeprefix("shared://"))
+for thread in threading.enumerate():
+    if thread.name == "sluicegate":  # The one that connected may still be on its way out.
+        thread.join()
 if "fork" in steps and os.fork():
     os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
 

@@ -56,6 +56,8 @@ def test_the_primary_is_found_before_and_after_a_failover(
     assert works(f"postgresql+psycopg://app:{PASSWORD}@/postgres?{listed}&table=other&timeout=10")
     wait_for(lambda: standby.sql("SELECT to_regclass('other')") != [(None,)])
     primary.kill()
+    # A take that reached the dying server would go unanswered, and so not be backfilled.
+    wait_for(lambda: limiter.peek().degraded)
     assert limiter.decide().degraded
     standby.sql("SELECT pg_promote()")
     wait_until_served(limiter)
